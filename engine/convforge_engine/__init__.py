@@ -1,0 +1,1 @@
+"""Trains convolutional networks on a GPU or a CPU. Knows no HTTP, database or queue."""

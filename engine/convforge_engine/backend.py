@@ -1,0 +1,70 @@
+"""What the training loop needs from a CPU or a GPU."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from convforge_engine.data.dataset import Dataset, SplitName
+from convforge_engine.network import Floats, Network
+from convforge_engine.schedule import Steps
+from convforge_engine.spec import TrainingSpec
+
+ADAM_EPSILON = 1e-8
+
+
+@dataclass(frozen=True)
+class State:
+    """All that training changes, in the network's flat layout."""
+
+    parameters: Floats
+    first_moment: Floats  # SGD's velocity
+    second_moment: Floats  # stays zero under SGD
+
+    @classmethod
+    def starting_at(cls, parameters: Floats) -> "State":
+        return cls(parameters, np.zeros_like(parameters), np.zeros_like(parameters))
+
+
+@dataclass(frozen=True)
+class StepsDone:
+    loss: float  # the mean over these steps' images, with label smoothing
+    seconds: float
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    """One entry for each image of a split."""
+
+    predictions: NDArray[np.int32]
+    losses: Floats  # plain cross-entropy: no smoothing
+
+
+class Backend(Protocol):
+    """One job's network on one device. Nothing else may be called while steps are under way."""
+
+    def start_steps(self, steps: Steps) -> Callable[[], StepsDone]:
+        """Returns a function that waits for the steps. A GPU works in the meantime."""
+
+    def evaluate(self, split: SplitName) -> Evaluation: ...
+
+    def get_state(self) -> State:
+        """A copy, which later steps leave alone."""
+
+    def set_state(self, state: State) -> None: ...
+
+
+class Device(Protocol):
+    """Outlives jobs, and keeps what makes the next one start quickly."""
+
+    @property
+    def name(self) -> str:
+        """The hardware, such as `NVIDIA H100 80GB HBM3` or `AMD EPYC, 2 threads`."""
+
+    def open(
+        self, network: Network, spec: TrainingSpec, dataset: Dataset
+    ) -> AbstractContextManager[Backend]:
+        """Sets up a job, whose memory is freed on leaving. Call `set_state` first."""

@@ -1,0 +1,1 @@
+"""Datasets: what they hold and where they come from."""

@@ -1,0 +1,82 @@
+"""Counter-based random numbers. `cuda/kernels/randomness.cuh` draws the same ones.
+
+A draw depends only on its key and counter, so the back ends agree whatever order they work in,
+and a run can go on from any step.
+"""
+
+from enum import IntEnum
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+Bits = NDArray[np.uint32]
+
+SHUFFLE_ROUNDS = 6
+
+
+class Purpose(IntEnum):
+    """Counters that turn a job's seed into independent keys."""
+
+    WEIGHTS = 0
+    ORDER = 1
+    NOISE = 2
+
+
+def draw(key: ArrayLike, counter: ArrayLike) -> Bits:
+    """32 random bits for each key and counter, broadcast together. A draw can serve as a key."""
+    with np.errstate(over="ignore"):
+        spread = _mix(np.asarray(counter, np.uint32) + np.uint32(0x9E3779B9))
+        return _mix(np.asarray(key, np.uint32) ^ spread)
+
+
+def _mix(bits: Bits) -> Bits:
+    """MurmurHash3's finaliser."""
+    bits = (bits ^ (bits >> 16)) * np.uint32(0x85EBCA6B)
+    bits = (bits ^ (bits >> 13)) * np.uint32(0xC2B2AE35)
+    return bits ^ (bits >> 16)
+
+
+def uniform(key: ArrayLike, counter: ArrayLike) -> NDArray[np.float32]:
+    """In [0, 1), with 24 bits, which float32 holds exactly."""
+    return (draw(key, counter) >> 8).astype(np.float32) * np.float32(2**-24)
+
+
+def shuffled(key: ArrayLike, positions: ArrayLike, count: int) -> Bits:
+    """The items at `positions` in a random order of `range(count)`.
+
+    A Feistel network permutes the next power of four; results past `count` go through again.
+    """
+    half = max(1, ((count - 1).bit_length() + 1) // 2)
+    mask = np.uint32((1 << half) - 1)
+    round_keys = draw(key, np.arange(SHUFFLE_ROUNDS))
+    items = np.array(positions, np.uint32)
+    pending = np.arange(len(items))
+    while len(pending):
+        left, right = items[pending] >> half, items[pending] & mask
+        for round_key in round_keys:
+            left, right = right, (left + draw(round_key, right)) & mask
+        items[pending] = left << half | right
+        pending = pending[items[pending] >= count]
+    return items
+
+
+def augmentation(
+    noise_key: ArrayLike, slots: ArrayLike, shift: int
+) -> tuple[NDArray[np.int32], NDArray[np.int32], NDArray[np.bool_]]:
+    """For each slot of a batch: a row offset, a column offset, and whether to mirror.
+
+    Pixel (y, x) is read from (y + row offset, x' + column offset), clamped to the image, where
+    x' is `width - 1 - x` in a mirrored image and x otherwise.
+    """
+    bits = draw(draw(noise_key, 0), slots)
+    rows = ((bits & 0x7FFF) % (2 * shift + 1)).astype(np.int32) - shift
+    columns = ((bits >> 15 & 0x7FFF) % (2 * shift + 1)).astype(np.int32) - shift
+    return rows, columns, bits >> 31 == 1
+
+
+def dropout_keeps(
+    noise_key: ArrayLike, layer_index: int, slots: ArrayLike, units: int, rate: float
+) -> NDArray[np.bool_]:
+    """Which outputs of a layer survive, as [slots, units]."""
+    counters = np.asarray(slots)[:, None] * units + np.arange(units)
+    return uniform(draw(noise_key, 1 + layer_index), counters) >= np.float32(rate)

@@ -1,0 +1,98 @@
+"""What a user asks for: the network's blocks and the training recipe."""
+
+import secrets
+from typing import Annotated, Literal
+
+from pydantic import BaseModel, ConfigDict, Discriminator, Field, Tag
+
+MAX_BLOCKS = 32
+MAX_SEED = 2**32 - 1
+
+
+class Strict(BaseModel):
+    """Refuses unknown fields, and values of another type such as `"5"` or `true` for 5."""
+
+    model_config = ConfigDict(
+        extra="forbid",
+        strict=True,
+        frozen=True,
+        allow_inf_nan=False,
+        use_attribute_docstrings=True,
+    )
+
+
+class Conv(Strict):
+    """Convolution, max pool, then the activation."""
+
+    type: Literal["conv"] = "conv"
+    filters: int = Field(ge=1, le=1024)
+    kernel: int = Field(default=3, ge=1, le=7)
+    """The height and width of a filter."""
+    padding: Literal["valid", "same"] = "same"
+    """`same` pads with zeros; an even kernel gets its extra row below and column on the right."""
+    pool: int = Field(default=2, ge=1, le=3)
+    """The side of the pooling window, or 1 for none. Leftover rows and columns are dropped."""
+    norm: Literal[False] = False
+    activation: Literal["relu"] = "relu"
+
+
+class Dense(Strict):
+    """A fully connected layer, the activation, then dropout."""
+
+    type: Literal["dense"] = "dense"
+    units: int = Field(ge=1, le=8192)
+    dropout: float = Field(default=0.0, ge=0, le=0.9)
+    """The share of outputs that each training step zeroes."""
+    activation: Literal["relu"] = "relu"
+
+
+Block = Annotated[Conv | Dense, Field(discriminator="type")]
+PresetName = Literal["paper", "lenet", "sprint"]
+Model = Annotated[
+    Annotated[PresetName, Tag("preset")]
+    | Annotated[list[Block], Field(max_length=MAX_BLOCKS), Tag("blocks")],
+    Discriminator(lambda model: "preset" if isinstance(model, str) else "blocks"),
+]
+
+
+class Optimizer(Strict):
+    """Fields left out come from the model's recipe, or else suit the named optimizer."""
+
+    name: Literal["adamw", "sgd"] = "adamw"
+    learning_rate: float = Field(default=0.003, gt=0, le=1e6)
+    """The peak rate, reached at the end of the warm-up."""
+    momentum: float = Field(default=0.8, ge=0, le=0.9999)
+    """SGD's momentum, or AdamW's first beta."""
+    beta2: float = Field(default=0.95, ge=0, le=0.99999)
+    """AdamW's second beta."""
+    nesterov: bool = True
+    """Whether SGD looks ahead along its momentum."""
+    weight_decay: float = Field(default=0.01, ge=0, le=10)
+    """AdamW shrinks the weights directly; SGD adds the decay to the gradient."""
+
+
+class Augment(Strict):
+    """Random changes to each training image, drawn anew every time it is used."""
+
+    shift: int = Field(default=0, ge=0, le=64)
+    """Move by up to this many pixels along each axis, repeating the edge."""
+    flip: bool = False
+    """Mirror half of the images left to right."""
+
+
+class TrainingSpec(Strict):
+    """A network and its recipe. `presets.complete` fills in what the user left out."""
+
+    model: Model | None = None
+    """A preset, which brings its own recipe, or blocks. Left out, it suits the dataset."""
+    epochs: int = Field(default=5, ge=1, le=10_000)
+    batch_size: int = Field(default=128, ge=1, le=8192)
+    seed: int = Field(default_factory=lambda: secrets.randbelow(2**31), ge=0, le=MAX_SEED)
+    """Sets the initial weights, order, augmentation and dropout. Left out, it is random."""
+    optimizer: Optimizer = Optimizer()
+    warmup: float = Field(default=0.15, ge=0, le=1)
+    """The share of the steps over which the learning rate rises from zero."""
+    decay: Literal["linear", "cosine", "none"] = "linear"
+    """How the learning rate falls to zero after the warm-up."""
+    label_smoothing: float = Field(default=0.1, ge=0, lt=1)
+    augment: Augment = Augment()
