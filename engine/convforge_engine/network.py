@@ -16,6 +16,7 @@ Floats = NDArray[np.float32]
 
 MAX_PARAMETERS = 100_000_000
 MAX_BATCH_VALUES = 2**30  # in one layer's input or output; the kernels index with 32 bits
+SHALLOW_LAYERS = 4
 
 
 @dataclass(frozen=True)
@@ -53,6 +54,15 @@ class Layer:
         return self.kernel**2 * self.input.channels
 
     @property
+    def dense(self) -> bool:
+        return self.input.height == self.input.width == self.kernel == 1
+
+    @property
+    def multiplications(self) -> int:
+        """In one image's forward pass."""
+        return self.unpooled.size * self.fan_in
+
+    @property
     def end(self) -> int:
         return self.offset + self.filters * (self.fan_in + 1)
 
@@ -82,27 +92,49 @@ class Network:
         return self.layers[-1].end
 
     @property
+    def training_flop(self) -> int:
+        """For one image: the forward pass and both gradients. The image itself needs none."""
+        products = 3 * sum(layer.multiplications for layer in self.layers)
+        return 2 * (products - self.layers[0].multiplications)
+
+    @property
     def largest_map(self) -> int:
         """The most values that one image has in any layer, counting channels in eights."""
         shapes = [shape for layer in self.layers for shape in (layer.input, layer.unpooled)]
         return max(height * width * 8 * math.ceil(depth / 8) for height, width, depth in shapes)
 
+    @property
+    def largest_batch(self) -> int:
+        return MAX_BATCH_VALUES // self.largest_map
+
     def check_batch_size(self, batch_size: int) -> None:
-        if batch_size > (most := MAX_BATCH_VALUES // self.largest_map):
+        if not self.largest_batch:
+            raise InvalidSpecError(
+                "model",
+                f"One image puts more than {MAX_BATCH_VALUES:,} values in a layer. "
+                "Use fewer filters or smaller images.",
+            )
+        if batch_size > self.largest_batch:
             raise InvalidSpecError(
                 "batch_size",
                 f"A batch of {batch_size} puts more than {MAX_BATCH_VALUES:,} values in one "
-                f"layer. Use at most {most}, or fewer filters.",
+                f"layer. Use at most {self.largest_batch}, or fewer filters.",
             )
 
     def initial_parameters(self, seed: int) -> Floats:
-        """Weights uniform within 1 / sqrt(fan-in) of zero, and zero biases."""
+        """Uniform weights and zero biases.
+
+        Up to `SHALLOW_LAYERS` layers, weights lie within 1 / sqrt(fan-in) of zero: they learn fast,
+        but each layer shrinks the signal. A deeper network spreads the same total shrinkage over
+        its layers, and so approaches He's bound of sqrt(6 / fan-in), which keeps the signal level.
+        """
+        gain = math.sqrt(6) ** max(0, 1 - SHALLOW_LAYERS / len(self.layers))
         parameters = np.zeros(self.parameter_count, np.float32)
         for index, layer in enumerate(self.layers):
             weights = layer.weights(parameters).reshape(-1)
             key = draw(draw(seed, Purpose.WEIGHTS), index)
             unit = uniform(key, np.arange(weights.size, dtype=np.uint32))
-            weights[:] = (2 * unit - 1) / math.sqrt(layer.fan_in)
+            weights[:] = (2 * unit - 1) * (gain / math.sqrt(layer.fan_in))
         return parameters
 
 

@@ -1,9 +1,11 @@
-"""Named networks with their recipes, and the defaults for whatever a spec leaves out."""
+"""Named networks with their recipes, and the filling in of whatever a spec leaves out."""
 
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from convforge_engine.data.dataset import DatasetInfo
+from convforge_engine.defaults import default_model, default_recipe
+from convforge_engine.errors import InvalidSpecError
 from convforge_engine.network import Network, build_network
 from convforge_engine.spec import Block, Conv, Dense, Optimizer, PresetName, TrainingSpec
 
@@ -47,19 +49,32 @@ def complete(spec: Spec, dataset: DatasetInfo) -> Spec:
 
     Raises `InvalidSpecError` if it cannot be trained on this dataset.
     """
+    model = default_model(dataset.image) if spec.model is None else spec.model
+    network = network_of(spec.model_copy(update={"model": model}), dataset)
+    if isinstance(spec.model, str):
+        recipe = PRESETS[spec.model].recipe
+    else:
+        recipe = default_recipe(network, dataset.splits["train"])
     asked = spec.model_dump(exclude_unset=True)
-    model = "paper" if spec.model is None else spec.model
-    recipe = PRESETS[model].recipe if isinstance(model, str) else {}
     optimizer = SGD.model_dump() if spec.optimizer.name == "sgd" else recipe.get("optimizer", {})
     fields = recipe | asked | {"model": model, "seed": spec.seed}
     fields["optimizer"] = optimizer | asked.get("optimizer", {})
     completed = spec.model_validate(spec.model_validate(fields).model_dump())
-    network_of(completed, dataset).check_batch_size(completed.batch_size)
+    network.check_batch_size(completed.batch_size)
     return completed
 
 
 def network_of(spec: TrainingSpec, dataset: DatasetInfo) -> Network:
     """The network of a completed spec."""
     assert spec.model is not None
-    blocks = PRESETS[spec.model].blocks if isinstance(spec.model, str) else spec.model
-    return build_network(blocks, dataset.image, len(dataset.classes))
+    if not isinstance(spec.model, str):
+        return build_network(spec.model, dataset.image, len(dataset.classes))
+    try:
+        return build_network(PRESETS[spec.model].blocks, dataset.image, len(dataset.classes))
+    except InvalidSpecError as error:
+        raise InvalidSpecError(
+            "model",
+            f"The preset {spec.model!r} is made for images of about 28x28 and does not fit this "
+            f"dataset's {dataset.image.height}x{dataset.image.width}. Leave the model out to get "
+            "a network that suits the dataset, or give your own blocks.",
+        ) from error

@@ -1,0 +1,40 @@
+"""The network and the recipe that suit a dataset, for a spec that names no preset."""
+
+import math
+from typing import Any
+
+from convforge_engine.data.dataset import Shape
+from convforge_engine.network import Network
+from convforge_engine.spec import Block, Conv, Dense, PresetName
+
+FILTERS = (32, 64, 128, 128, 256)  # by depth; the last one repeats
+LAST_MAP_PIXELS = 25  # pooling goes on until a map is no larger
+EPOCH_STEPS = 32  # a small dataset's batch shrinks to give at least about this many
+JOB_STEPS = 800  # and its epochs grow to give about this many
+BATCH_VALUES = 2**25  # in one layer; large images get a smaller batch
+
+
+def default_model(image: Shape) -> PresetName | list[Block]:
+    height, width, channels = image
+    if channels == 1 and 24 <= min(height, width) <= max(height, width) <= 32:
+        return "paper"
+    pools: list[int] = []
+    while height * width > LAST_MAP_PIXELS and min(height, width) > 1:
+        pools.append(2)
+        height, width = height // 2, width // 2
+    if min(image.height, image.width) > 2:  # room for a filter: at least two conv blocks
+        pools = [1] * (2 - len(pools)) + pools
+    convs = [
+        Conv(filters=FILTERS[min(depth, len(FILTERS) - 1)], pool=pool)
+        for depth, pool in enumerate(pools)
+    ]
+    return [*convs, Dense(units=128, dropout=0.2)]
+
+
+def default_recipe(network: Network, train_count: int) -> dict[str, Any]:
+    """The fields of a spec that depend on the amount of data."""
+    wanted = min(train_count / EPOCH_STEPS, BATCH_VALUES / network.largest_map)
+    batch_size: int = 2 ** min(max(math.floor(math.log2(wanted)), 4), 7)  # 16 to 128
+    batch_size = max(1, min(batch_size, train_count, network.largest_batch))
+    epochs = math.ceil(JOB_STEPS / math.ceil(train_count / batch_size))
+    return {"batch_size": batch_size, "epochs": min(max(epochs, 5), 60)}
