@@ -1,0 +1,1 @@
+"""Every published figure comes from a command here: run `python -m benchmarks.NAME`."""

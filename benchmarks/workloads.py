@@ -1,0 +1,152 @@
+"""The networks that the benchmarks time, and the same weights, data and recipe for everyone."""
+
+import random
+import subprocess
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+from numpy.typing import NDArray
+
+from convforge_engine.cpu.inputs import normalised
+from convforge_engine.data.dataset import Dataset, Shape, Split
+from convforge_engine.errors import InvalidSpecError
+from convforge_engine.network import Floats, Network, build_network
+from convforge_engine.presets import PRESETS
+from convforge_engine.randomness import shuffled
+from convforge_engine.schedule import Schedule, Steps
+from convforge_engine.spec import Block, Conv, Dense, Optimizer, TrainingSpec
+
+CLASSES = 10
+IMAGES = 10_000
+SGD = Optimizer(name="sgd", learning_rate=0.001, momentum=0.9, nesterov=False, weight_decay=0.0)
+
+# A random network is about as large as the named ones.
+RANDOM_BATCHES = (8, 2000)
+RANDOM_GFLOP = (0.2, 25)
+RANDOM_PARAMETERS = 1_500_000
+
+
+@dataclass(frozen=True)
+class Workload:
+    name: str
+    image: Shape
+    blocks: list[Block]
+    batch_size: int
+
+    @cached_property
+    def network(self) -> Network:
+        return build_network(self.blocks, self.image, CLASSES)
+
+    @property
+    def gflop(self) -> float:
+        """In one training step."""
+        return self.network.training_flop * self.batch_size / 1e9
+
+    @property
+    def description(self) -> str:
+        """Such as `28x28x1 C32k5vp2 D256`: filters, kernel, valid or same, pool; dense units."""
+        blocks = (
+            f"C{block.filters}k{block.kernel}{block.padding[0]}p{block.pool}"
+            if isinstance(block, Conv)
+            else f"D{block.units}"
+            for block in self.blocks
+        )
+        return " ".join(["x".join(map(str, self.image)), *blocks])
+
+    @property
+    def spec(self) -> TrainingSpec:
+        return TrainingSpec(
+            model=self.blocks,
+            batch_size=self.batch_size,
+            seed=0,
+            optimizer=SGD,
+            warmup=0.0,
+            decay="none",
+            label_smoothing=0.0,
+        )
+
+    def parameters(self) -> Floats:
+        """Larger than a job's, under which any network at all would start at the same loss."""
+        return self.network.initial_parameters(seed=0) * np.float32(2)
+
+    def dataset(self) -> Dataset:
+        generator = np.random.default_rng(0)
+        images = generator.integers(0, 256, (IMAGES, *self.image), np.uint8)
+        split = Split(images, generator.integers(0, CLASSES, IMAGES, np.int32))
+        return Dataset(tuple(map(str, range(CLASSES))), {"train": split, "test": split})
+
+    def arrays(self) -> tuple[Floats, NDArray[np.int32]]:
+        """The dataset for a peer, normalised ahead of time."""
+        dataset = self.dataset()
+        train = dataset.splits["train"]
+        return normalised(train.images, dataset.normalisation), train.labels
+
+    def steps(self, count: int) -> Steps:
+        return Schedule(self.spec, IMAGES).steps(0, count)
+
+    def batches(self, count: int) -> NDArray[np.int32]:
+        """The images that those steps train on, as [step, slot]."""
+        slots = np.arange(self.batch_size)
+        picked = [
+            shuffled(step["order_key"], (step["position"] + slots) % IMAGES, IMAGES)
+            for step in self.steps(count)
+        ]
+        return np.array(picked, np.int32)
+
+
+_GREY = Shape(28, 28, 1)
+_SMALL_RGB: list[Block] = [Conv(filters=32), Conv(filters=64), Conv(filters=128), Dense(units=128)]
+SMALL = [
+    Workload("paper-32", _GREY, PRESETS["paper"].blocks, 32),
+    Workload("paper-128", _GREY, PRESETS["paper"].blocks, 128),
+    Workload("paper-1024", _GREY, PRESETS["paper"].blocks, 1024),
+    Workload("lenet-64", _GREY, PRESETS["lenet"].blocks, 64),
+    Workload("sprint-256", _GREY, PRESETS["sprint"].blocks, 256),
+    Workload("small-rgb-128", Shape(32, 32, 3), _SMALL_RGB, 128),
+]
+
+
+def commit_seed() -> int:
+    """The start of the commit's hash, so that nobody can tune for the draw."""
+    return int(subprocess.check_output(["git", "rev-parse", "HEAD"], text=True)[:8], 16)
+
+
+def random_workloads(count: int, seed: int) -> list[Workload]:
+    """Their batch sizes are spread over the whole range, evenly on a logarithmic scale."""
+    generator = random.Random(seed)
+    least, most = RANDOM_BATCHES
+    workloads: list[Workload] = []
+    while (index := len(workloads)) < count:
+        batch_size = round(least * (most / least) ** ((index + generator.random()) / count))
+        height, width = generator.sample(range(16, 49), 2)
+        image = Shape(height, width, generator.choice([1, 3]))
+        name = f"random{index + 1}-{batch_size}"
+        workload = Workload(name, image, _random_blocks(generator), batch_size)
+        if _is_small(workload):
+            workloads.append(workload)
+    return workloads
+
+
+def _random_blocks(generator: random.Random) -> list[Block]:
+    convs = [
+        Conv(
+            filters=generator.randint(10 << depth, 40 << depth),
+            kernel=generator.choice([2, 3, 3, 3, 4, 5, 5, 7]),
+            padding=generator.choice(["valid", "same"]),
+            pool=generator.choice([1, 2, 2, 2, 3]),
+        )
+        for depth in range(generator.choice([1, 2, 2, 3, 3]))
+    ]
+    denses = [
+        Dense(units=generator.randint(40, 500)) for _ in range(generator.choice([0, 1, 1, 2]))
+    ]
+    return [*convs, *denses]
+
+
+def _is_small(workload: Workload) -> bool:
+    try:
+        parameters = workload.network.parameter_count
+    except InvalidSpecError:
+        return False
+    return parameters <= RANDOM_PARAMETERS and RANDOM_GFLOP[0] <= workload.gflop <= RANDOM_GFLOP[1]

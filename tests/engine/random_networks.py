@@ -1,0 +1,106 @@
+"""Seeded networks with awkward shapes, each with a small dataset and a recipe."""
+
+import random
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from convforge_engine.backend import State
+from convforge_engine.data.dataset import Dataset, Shape, Split
+from convforge_engine.errors import InvalidSpecError
+from convforge_engine.network import Network, build_network
+from convforge_engine.schedule import Schedule
+from convforge_engine.spec import Augment, Conv, Dense, Optimizer, TrainingSpec
+
+
+@dataclass(frozen=True)
+class Case:
+    network: Network
+    spec: TrainingSpec
+    dataset: Dataset
+
+    def state(self):
+        """Weights that keep signals alive, and biases that are not zero."""
+        generator = np.random.default_rng(self.spec.seed)
+        parameters = np.empty(self.network.parameter_count, np.float32)
+        for layer in self.network.layers:
+            weights = layer.weights(parameters)
+            weights[:] = generator.normal(0, layer.fan_in**-0.5, weights.shape)
+            layer.biases(parameters)[:] = generator.normal(0.1, 0.1, layer.filters)
+        return State.starting_at(parameters)
+
+    def steps(self, count):
+        """The first steps of the recipe, which has at least 20."""
+        return Schedule(self.spec, len(self.dataset.splits["train"])).steps(0, count)
+
+    def with_spec(self, **fields):
+        return replace(self, spec=self.spec.model_copy(update=fields))
+
+
+def random_case(seed, *, largest_side=20, most_filters=20, largest_batch=24):
+    """Covers every kernel, padding and pool, images down to 1x1, and no blocks at all."""
+    choose = random.Random(seed)
+    network = _random_network(choose, largest_side, most_filters)
+    batch_size = choose.randint(1, largest_batch)
+    name = choose.choice(["adamw", "sgd"])
+    spec = TrainingSpec(
+        model=list(network.blocks),
+        epochs=20,
+        batch_size=batch_size,
+        seed=seed,
+        optimizer=Optimizer(
+            name=name,
+            learning_rate=0.002 if name == "adamw" else 0.01,
+            momentum=choose.choice([0.0, 0.8, 0.9]),
+            nesterov=choose.random() < 0.5,
+            weight_decay=choose.choice([0.0, 0.05]),
+        ),
+        warmup=choose.choice([0.0, 0.15]),
+        decay=choose.choice(["linear", "cosine", "none"]),
+        label_smoothing=choose.choice([0.0, 0.1]),
+        augment=Augment(shift=choose.choice([0, 1, 3]), flip=choose.random() < 0.5),
+    )
+    train_count = choose.randint(2, 3 * batch_size + 5)
+    dataset = random_dataset(
+        network.image, network.classes, train_count, choose.randint(1, 50), seed
+    )
+    return Case(network, spec, dataset)
+
+
+def random_dataset(image, classes, train_count, test_count, seed=0):
+    """Each class is a pattern under noise, so there is something to learn."""
+    generator = np.random.default_rng(seed)
+    patterns = generator.integers(0, 128, (classes, *image), np.uint8)
+
+    def split(count):
+        labels = generator.integers(0, classes, count, np.int32)
+        return Split(
+            patterns[labels] + generator.integers(0, 128, (count, *image), np.uint8), labels
+        )
+
+    names = tuple(f"class {index}" for index in range(classes))
+    return Dataset(names, {"train": split(train_count), "test": split(test_count)})
+
+
+def _random_network(choose, largest_side, most_filters):
+    conv_count, dense_count = choose.choice([0, 1, 2, 2, 3]), choose.randint(0, 2)
+    while True:
+        sides = choose.randint(1, largest_side), choose.randint(1, largest_side)
+        image = Shape(*sides, choose.choice([1, 2, 3, 4, 9]))
+        convs = [
+            Conv(
+                filters=choose.randint(1, most_filters),
+                kernel=choose.randint(1, 7),
+                padding=choose.choice(["valid", "same"]),
+                pool=choose.randint(1, 3),
+            )
+            for _ in range(conv_count)
+        ]
+        denses = [
+            Dense(units=choose.randint(2, 2 * most_filters), dropout=choose.choice([0.0, 0.3]))
+            for _ in range(dense_count)
+        ]
+        try:
+            return build_network([*convs, *denses], image, choose.choice([2, 3, 10, 37]))
+        except InvalidSpecError:
+            continue
