@@ -1,0 +1,3 @@
+from convforge_client.cli.commands import main
+
+main()

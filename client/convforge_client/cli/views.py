@@ -1,0 +1,133 @@
+"""How jobs, datasets, presets and workers look in a terminal."""
+
+import json
+from collections.abc import Sequence
+
+from convforge_client.cli.terminal import duration, plain, print_table, say
+from convforge_client.job import Job
+from convforge_client.records import Dataset, Epoch, Json, Preset, Result, Worker
+
+STATUS_STYLES = {"running": "cyan", "succeeded": "green", "failed": "red", "cancelled": "yellow"}
+EPOCH_ROW = "{:>5}  {:>10}  {:>10}  {:>7}  {:>8}"
+
+
+def print_heading(job: Job) -> None:
+    spec = job.spec
+    say(
+        f"Job {job.id}: {_model_name(job)} on {spec['dataset']}, {job.type.upper()}, "
+        f"{spec['epochs']} epoch{'s' * (spec['epochs'] > 1)}, seed {spec['seed']}",
+        "bold",
+    )
+
+
+def print_epoch(epoch: Epoch) -> None:
+    """Rows have fixed widths, so that they line up though printed one at a time."""
+    if epoch.epoch == 1:
+        say(EPOCH_ROW.format("epoch", "time", "evaluation", "loss", "accuracy"), "bold")
+    times = duration(epoch.seconds), duration(epoch.eval_seconds)
+    say(EPOCH_ROW.format(epoch.epoch, *times, f"{epoch.loss:.4f}", f"{epoch.accuracy:.2%}"))
+
+
+def print_result(result: Result) -> None:
+    say(f"Accuracy {result.accuracy:.2%} on {result.split_size:,} {result.split} images.", "green")
+    say(f"Trained in {time_spent(result)}")
+
+
+def time_spent(result: Result) -> str:
+    return (
+        f"{duration(result.train_seconds)} on {result.device}; set-up took "
+        f"{duration(result.setup_seconds)} and evaluation {duration(result.eval_seconds)}."
+    )
+
+
+def print_job(job: Job) -> None:
+    print_heading(job)
+    shown = ("dataset", "type", "model", "epochs", "seed", "name")
+    facts = {
+        "name": job.spec["name"],
+        "status": plain(_status(job), STATUS_STYLES.get(job.status, "")),
+        "waiting": job.progress.waiting,
+        "error": job.error and f"{job.error.message} ({job.error.code})",
+        "attempt": job.attempt if job.attempt > 1 else None,
+        "created": f"{job.created_at.astimezone():%Y-%m-%d %H:%M:%S}",
+        "network": _network(job.blocks),
+        **{name: _setting(value) for name, value in job.spec.items() if name not in shown},
+        "weights_sha256": job.result and job.result.weights_sha256,
+    }
+    print_table(["", ""], [fact for fact in facts.items() if fact[1] is not None])
+    for epoch in job.history:
+        print_epoch(epoch)
+    if job.result:
+        print_result(job.result)
+
+
+def print_jobs(jobs: Sequence[Job]) -> None:
+    rows = [
+        [
+            job.id,
+            plain(_status(job), STATUS_STYLES.get(job.status, "")),
+            job.type,
+            job.spec["dataset"],
+            _model_name(job),
+            f"{job.history[-1].accuracy:.2%}" if job.history else None,
+            duration(sum(epoch.seconds for epoch in job.history)) if job.history else None,
+            job.spec["name"],
+        ]
+        for job in jobs
+    ]
+    print_table(["id", "status", "type", "dataset", "model", ">accuracy", ">time", "name"], rows)
+
+
+def print_datasets(datasets: Sequence[Dataset]) -> None:
+    rows = [
+        [
+            dataset.name,
+            f"{dataset.height}x{dataset.width}x{dataset.channels}",
+            len(dataset.classes),
+            ", ".join(f"{count:,} {split}" for split, count in dataset.splits.items()),
+        ]
+        for dataset in datasets
+    ]
+    print_table(["name", "image", ">classes", "images"], rows)
+
+
+def print_models(presets: Sequence[Preset]) -> None:
+    rows = [[preset.name, _network(preset.blocks), preset.description] for preset in presets]
+    print_table(["name", "network", "description"], rows)
+
+
+def print_workers(workers: Sequence[Worker]) -> None:
+    rows = [
+        [each.type, each.status, each.pid, each.device, " ".join(each.jobs)] for each in workers
+    ]
+    print_table(["type", "status", ">pid", "device", "jobs"], rows)
+
+
+def _status(job: Job) -> str:
+    if job.status == "running":
+        return f"running {job.progress.step / job.progress.steps:.0%}"
+    return job.status
+
+
+def _model_name(job: Job) -> str:
+    return job.spec["model"] if isinstance(job.spec["model"], str) else "custom"
+
+
+def _setting(value: object) -> str:
+    if isinstance(value, dict):
+        return ", ".join(f"{name} {_setting(part)}" for name, part in value.items())
+    return value if isinstance(value, str) else json.dumps(value)
+
+
+def _network(blocks: Sequence[Json]) -> str:
+    return ", ".join([*map(_block, blocks), "classifier"])
+
+
+def _block(block: Json) -> str:
+    match block:
+        case {"type": "conv", "filters": filters, "kernel": kernel, "pool": pool}:
+            pooling = f" pool {pool}" if pool > 1 else ""
+            return f"conv {filters} {kernel}x{kernel} {block['padding']}{pooling}"
+        case {"type": "dense", "units": units, "dropout": dropout}:
+            return f"dense {units}" + (f" dropout {dropout}" if dropout else "")
+    return str(block["type"])

@@ -1,0 +1,86 @@
+"""HTTP to one server, with every failure turned into a `ConvforgeError`."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import httpx
+from httpx_sse import ServerSentEvent, connect_sse
+
+from convforge_client.errors import ApiError, ConvforgeError, UnreachableError
+from convforge_client.records import Json
+
+TIMEOUT = httpx.Timeout(45, connect=5)  # a quiet stream is pinged every 15 s
+PAGE_SIZE = 100
+
+
+class Connection:
+    def __init__(self, url: str) -> None:
+        try:
+            self.url = httpx.URL(url if "://" in url else f"http://{url}")
+        except httpx.InvalidURL as error:
+            raise ConvforgeError(f"{url!r} is not a server's URL: {error}.") from error
+        self._http = httpx.Client(
+            base_url=self.url,
+            timeout=TIMEOUT,
+            # Plain HTTP has no use for the certificate store, which is slow to load.
+            verify=self.url.scheme != "http",
+            # A proxy from the environment cannot reach this machine's loopback.
+            trust_env=self.url.host not in ("localhost", "127.0.0.1", "::1"),
+        )
+
+    def close(self) -> None:
+        self._http.close()
+
+    def request(self, method: str, path: str, **options: Any) -> httpx.Response:
+        with self._reaching():
+            return self._checked(self._http.request(method, path, **options))
+
+    def json(self, method: str, path: str, **options: Any) -> Json:
+        response = self.request(method, path, **options)
+        if response.headers.get("content-type") != "application/json":
+            raise self._stranger(response)
+        document: Json = response.json()
+        return document
+
+    def items(self, path: str, **filters: str | int) -> Iterator[Json]:
+        """Every item of a list, fetched a page at a time."""
+        query = {"limit": PAGE_SIZE} | filters
+        while True:
+            page = self.json("GET", path, params=query)
+            yield from page["data"]
+            if not page["has_more"]:
+                return
+            query["after"] = page["data"][-1]["id"]
+
+    def stream(self, path: str, last_event_id: str) -> Iterator[ServerSentEvent]:
+        headers = {"Last-Event-ID": last_event_id}
+        with self._reaching(), connect_sse(self._http, "GET", path, headers=headers) as source:
+            self._checked(source.response)
+            yield from source.iter_sse()
+
+    @contextmanager
+    def _reaching(self) -> Iterator[None]:
+        try:
+            yield
+        except httpx.RequestError as error:
+            raise UnreachableError(
+                f"Cannot reach a server at {self.url} ({error}). Start one with "
+                "`convforge-server run`, set CONVFORGE_URL, or add --local to the command."
+            ) from error
+
+    def _checked(self, response: httpx.Response) -> httpx.Response:
+        if response.is_success:
+            return response
+        if response.headers.get("content-type") != "application/problem+json":
+            raise self._stranger(response)
+        response.read()
+        problem = response.json()
+        fields = [error["field"] for error in problem["errors"]]
+        raise ApiError(problem["detail"], response.status_code, problem["code"], fields)
+
+    def _stranger(self, response: httpx.Response) -> UnreachableError:
+        return UnreachableError(
+            f"What answered at {self.url} (status {response.status_code}) is not a convforge "
+            "server. Check CONVFORGE_URL."
+        )

@@ -1,0 +1,28 @@
+"""Everything the client raises. Each message says what to do."""
+
+
+class ConvforgeError(Exception):
+    pass
+
+
+class UnreachableError(ConvforgeError):
+    """No convforge server answers at the URL."""
+
+
+class ApiError(ConvforgeError):
+    """The server refused a request. `fields` are the parts of it at fault."""
+
+    def __init__(self, message: str, status: int, code: str, fields: list[str]) -> None:
+        super().__init__(message)
+        self.status = status
+        self.code = code
+        self.fields = fields
+
+
+class JobFailedError(ConvforgeError):
+    """A job ended without a result. `code` is its error's code, or `cancelled`."""
+
+    def __init__(self, message: str, job_id: str, code: str) -> None:
+        super().__init__(message)
+        self.job_id = job_id
+        self.code = code

@@ -1,0 +1,3 @@
+from convforge_server.cli import main
+
+main()

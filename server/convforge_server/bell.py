@@ -1,0 +1,59 @@
+"""Wakes other processes on the data folder at once, so that none has to poll quickly.
+
+Each listener owns a pipe named after its topic. A ring is only a hint to read the database:
+it may be lost, so every listener also polls slowly.
+"""
+
+import errno
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from convforge_server.ids import new_id
+
+PIPE_BYTES = 65536
+
+
+class Listener:
+    """Becomes readable, to `select` or an event loop, when its topic is rung."""
+
+    def __init__(self, descriptor: int) -> None:
+        self._descriptor = descriptor
+
+    def fileno(self) -> int:
+        return self._descriptor
+
+    def take(self) -> set[str]:
+        """The messages so far. Waits if there is none."""
+        return set(os.read(self._descriptor, PIPE_BYTES).decode().split())
+
+
+class Bell:
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+
+    def ring(self, topic: str, message: str) -> None:
+        """Never waits or fails. `message` is one short word."""
+        for pipe in self._folder.glob(f"{topic}.*"):
+            try:
+                with os.fdopen(os.open(pipe, os.O_WRONLY | os.O_NONBLOCK), "wb", 0) as file:
+                    file.write(f"{message}\n".encode())
+            except OSError as error:
+                if error.errno == errno.ENXIO:  # its listener was killed
+                    pipe.unlink(missing_ok=True)
+
+    @contextmanager
+    def listen(self, topic: str) -> Iterator[Listener]:
+        self._folder.mkdir(exist_ok=True)
+        unnamed = self._folder / new_id()
+        os.mkfifo(unnamed)
+        # Holding both ends, a read never sees end-of-file.
+        descriptor = os.open(unnamed, os.O_RDWR)
+        # Named only once it is open, or a ring would clear it away.
+        pipe = unnamed.rename(self._folder / f"{topic}.{unnamed.name}")
+        try:
+            yield Listener(descriptor)
+        finally:
+            pipe.unlink(missing_ok=True)
+            os.close(descriptor)

@@ -1,0 +1,116 @@
+"""Every error leaves as RFC 9457 problem details, with a stable code."""
+
+import difflib
+import json
+from collections.abc import Mapping
+from http import HTTPStatus
+from typing import Any
+
+from fastapi import FastAPI, Request, Response
+from fastapi.exceptions import RequestValidationError
+from starlette.exceptions import HTTPException
+
+from convforge_engine.spec import Augment, Conv, Dense, Optimizer
+from convforge_server.errors import RefusalError
+from convforge_server.logs import LOG_FILE
+from convforge_server.records import JobSpec, Record
+
+MEDIA_TYPE = "application/problem+json"
+MAX_FIELD_ERRORS = 10
+FIELD_NAMES = {
+    name for model in (JobSpec, Optimizer, Augment, Conv, Dense) for name in model.model_fields
+}
+HTTP_CODES = {404: "route_not_found", 405: "method_not_allowed", 413: "body_too_large"}
+
+
+class FieldError(Record):
+    field: str
+    """A path such as `optimizer.learning_rate` or `model.2`, counting blocks from 0."""
+    message: str
+
+
+class Problem(Record):
+    type: str = "about:blank"
+    title: str
+    status: int
+    code: str
+    """Stable, for programs to act on."""
+    detail: str
+    """What is wrong and what to do, for people."""
+    errors: list[FieldError]
+
+
+def documented(*statuses: int | str) -> dict[int | str, dict[str, Any]]:
+    """Entries for a route's `responses`."""
+    content = {MEDIA_TYPE: {"schema": {"$ref": "#/components/schemas/Problem"}}}
+    return {status: {"content": content} for status in statuses}
+
+
+def problem(
+    status: int,
+    code: str,
+    detail: str,
+    errors: list[FieldError] | None = None,
+    headers: Mapping[str, str] | None = None,
+) -> Response:
+    title = HTTPStatus(status).phrase
+    body = Problem(title=title, status=status, code=code, detail=detail, errors=errors or [])
+    # `json.dumps` escapes the lone surrogates that a request's own text may hold.
+    return Response(json.dumps(body.model_dump()), status, headers, MEDIA_TYPE)
+
+
+def handle_problems(app: FastAPI) -> None:
+    @app.exception_handler(RefusalError)
+    async def refused(_: Request, error: RefusalError) -> Response:
+        if error.field is None:
+            return problem(error.status, error.code, str(error))
+        return _about_fields(error.code, [FieldError(field=error.field, message=str(error))])
+
+    @app.exception_handler(RequestValidationError)
+    async def invalid(_: Request, error: RequestValidationError) -> Response:
+        errors = [_field_error(each) for each in error.errors()[:MAX_FIELD_ERRORS]]
+        return _about_fields("invalid_request", errors)
+
+    @app.exception_handler(HTTPException)
+    async def unroutable(_: Request, error: HTTPException) -> Response:
+        code = HTTP_CODES.get(error.status_code, "bad_request")
+        detail = f"{error.detail}. The API is described at /docs."
+        return problem(error.status_code, code, detail, headers=error.headers)
+
+    @app.exception_handler(Exception)
+    async def unexpected(_: Request, __: Exception) -> Response:
+        detail = f"The server failed. The cause is in {LOG_FILE} in its data folder."
+        return problem(500, "internal_error", detail)
+
+
+def _about_fields(code: str, errors: list[FieldError]) -> Response:
+    detail = " ".join(f"{error.field}: {error.message}" for error in errors)
+    return problem(422, code, detail, errors)
+
+
+def _field_error(error: Mapping[str, Any]) -> FieldError:
+    source, *path = error["loc"]
+    if error["type"] == "json_invalid":
+        message = f"Not valid JSON: {error['ctx']['error']} at character {path[0]}."
+        return FieldError(field=source, message=message)
+    if not path:
+        message = "Send a JSON object, with the header Content-Type: application/json."
+        return FieldError(field=source, message=message)
+    if path[0] == "model":
+        del path[1:4:2]  # pydantic's union tags, as in `model.blocks.0.conv.filters`
+    return FieldError(field=".".join(map(str, path)), message=_explain(error))
+
+
+def _explain(error: Mapping[str, Any]) -> str:
+    match error["type"]:
+        case "extra_forbidden":
+            name = error["loc"][-1]
+            close = difflib.get_close_matches(name[:100], FIELD_NAMES - {name}, n=1)
+            return f"Unknown field. Did you mean {close[0]!r}?" if close else "Unknown field."
+        case "union_tag_invalid" | "union_tag_not_found":
+            return 'A block needs a "type" of "conv" or "dense".'
+        case "list_type":
+            return "Give a preset's name or a list of blocks."
+        case "model_type" | "model_attributes_type":
+            return "Input should be an object."
+    return f"{error['msg']}."

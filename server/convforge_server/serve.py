@@ -1,0 +1,64 @@
+"""A server's life: the data folder, the workers' supervisor and the API, until told to stop."""
+
+import logging
+import os
+import signal
+import socket
+import threading
+from collections.abc import Collection
+
+from convforge_engine.devices import DeviceType
+from convforge_server.errors import StartupError
+from convforge_server.lifeline import when_input_closes
+from convforge_server.logs import configure_logging
+from convforge_server.loopback import is_loopback
+from convforge_server.services import Services
+from convforge_server.settings import Settings
+from convforge_server.worker.supervisor import Supervisor
+
+log = logging.getLogger(__name__)
+
+
+def serve(
+    settings: Settings,
+    address: tuple[str, int] | None,
+    worker_types: Collection[DeviceType],
+    *,
+    attached: bool,
+) -> None:
+    listener = _listen(*address) if address else None
+    services = Services(settings)
+    services.prepare()
+    configure_logging(settings)
+    log.info("data folder: %s", settings.data_dir)
+    stop = threading.Event()
+    for signal_number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(signal_number, lambda *_: stop.set())
+    if attached:
+        when_input_closes(stop.set)
+    with Supervisor(services).running(worker_types):
+        if listener:
+            from convforge_server.api import serve_api  # FastAPI loads while the workers start
+
+            serve_api(services, listener, stop)
+        else:
+            stop.wait()
+
+
+def _listen(host: str, port: int) -> socket.socket:
+    if not is_loopback(host):
+        raise StartupError(
+            f"Will not listen on {host}: the server has no access control, so it serves loopback "
+            "only. To use it from another machine, forward its port with ssh -L."
+        )
+    try:
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        listener = socket.create_server((host, port), family=family)
+    except OSError as error:
+        raise StartupError(
+            f"Cannot listen on {host} port {port}: {os.strerror(error.errno or 0)}. "
+            "Choose another with --port."
+        ) from error
+    # Connections inherit this. Without it, each small write can wait 40 ms for the one before.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return listener

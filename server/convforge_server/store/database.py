@@ -1,0 +1,26 @@
+"""Opens the embedded database, which the API, the workers and the queue share."""
+
+import sqlite3
+from pathlib import Path
+
+import sqlalchemy as sa
+
+LOCK_WAIT_SECONDS = 30
+
+
+def open_database(path: Path) -> sa.Engine:
+    database = sa.create_engine(
+        sa.URL.create("sqlite", database=str(path)),
+        connect_args={"timeout": LOCK_WAIT_SECONDS, "isolation_level": "IMMEDIATE"},
+        pool_size=8,
+        max_overflow=-1,
+    )
+    sa.event.listen(database, "connect", _configure)
+    return database
+
+
+def _configure(connection: sqlite3.Connection, _: object) -> None:
+    connection.execute("PRAGMA journal_mode = WAL")
+    # A commit then waits for no disk. It survives any process's death, though not a power cut.
+    connection.execute("PRAGMA synchronous = NORMAL")
+    connection.execute("PRAGMA foreign_keys = ON")

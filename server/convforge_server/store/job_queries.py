@@ -1,0 +1,100 @@
+"""Reads jobs and their events. `convforge_server.jobs` alone writes them."""
+
+from collections import defaultdict
+from collections.abc import Collection, Sequence
+from typing import Any
+
+import sqlalchemy as sa
+
+from convforge_engine.devices import DeviceType
+from convforge_server.errors import ConflictError, NotFoundError
+from convforge_server.records import Epoch, Event, Job, Page, Progress, Status
+from convforge_server.store.tables import events, jobs
+from convforge_server.store.workers import Workers
+
+JobRow = sa.Row[*tuple[Any, ...]]
+
+
+class JobQueries:
+    def __init__(self, database: sa.Engine, workers: Workers) -> None:
+        self._database = database
+        self._workers = workers
+
+    def row(self, job_id: str) -> JobRow:
+        if rows := self._all(sa.select(jobs).where(jobs.c.id == job_id)):
+            return rows[0]
+        raise NotFoundError("job_not_found", f"There is no job {job_id!r}.")
+
+    def row_with_key(self, owner: str, idempotency_key: str) -> JobRow | None:
+        keyed = (jobs.c.owner == owner) & (jobs.c.idempotency_key == idempotency_key)
+        return next(iter(self._all(sa.select(jobs).where(keyed))), None)
+
+    def get(self, job_id: str) -> Job:
+        return self.describe(self.row(job_id))
+
+    def describe(self, row: JobRow) -> Job:
+        return self._job(row, self._histories([row])[row.id])
+
+    def page(self, statuses: Collection[Status], after: str | None, limit: int) -> Page[Job]:
+        """Newest first. `after` need not be a job that still exists."""
+        query = sa.select(jobs).order_by(jobs.c.id.desc()).limit(limit + 1)
+        if statuses:
+            query = query.where(jobs.c.status.in_(set(statuses)))
+        if after:
+            query = query.where(jobs.c.id < after)
+        rows = self._all(query)
+        histories = self._histories(rows[:limit])
+        data = [self._job(row, histories[row.id]) for row in rows[:limit]]
+        return Page[Job](data=data, has_more=len(rows) > limit)
+
+    def model_file(self, job_id: str) -> str:
+        row = self.row(job_id)
+        if row.model_file is None:
+            raise ConflictError(
+                "no_model", f"Only a job that succeeded has a model; {job_id} is {row.status}."
+            )
+        return str(row.model_file)
+
+    def newest(self, device_type: DeviceType) -> JobRow | None:
+        query = sa.select(jobs).where(jobs.c.type == device_type).order_by(jobs.c.id.desc())
+        return next(iter(self._all(query.limit(1))), None)
+
+    def events_after(self, job_id: str, number: int, limit: int) -> list[Event]:
+        later = (events.c.job_id == job_id) & (events.c.number > number)
+        query = sa.select(events).where(later).order_by(events.c.number).limit(limit)
+        return [Event.model_validate(row) for row in self._all(query)]
+
+    def last_events(self, job_ids: Collection[str]) -> dict[str, int]:
+        """The number of each job's latest event. Deleted jobs are left out."""
+        query = sa.select(jobs.c.id, jobs.c.last_event).where(jobs.c.id.in_(job_ids))
+        return {row.id: row.last_event for row in self._all(query)}
+
+    def _histories(self, rows: Sequence[JobRow]) -> dict[str, list[Epoch]]:
+        histories: dict[str, list[Epoch]] = defaultdict(list)
+        if started := [row.id for row in rows if row.started_at]:
+            query = sa.select(events).where(events.c.job_id.in_(started), events.c.epoch > 0)
+            for event in self._all(query.order_by(events.c.job_id, events.c.epoch)):
+                histories[event.job_id].append(Epoch.model_validate_json(event.data))
+        return histories
+
+    def _job(self, row: JobRow, history: list[Epoch]) -> Job:
+        progress = self._place_in_line(row) if row.status == "queued" else row.progress
+        return Job.model_validate({**row._asdict(), "history": history, "progress": progress})
+
+    def _place_in_line(self, row: JobRow) -> Progress:
+        peers = sa.select(sa.func.count()).where(jobs.c.type == row.type, jobs.c.owner == row.owner)
+        running = peers.where(jobs.c.status == "running", jobs.c.id != row.id)
+        earlier = peers.where(
+            jobs.c.status == "queued",
+            (jobs.c.priority > row.priority)
+            | (jobs.c.priority == row.priority) & (jobs.c.queued_at < row.queued_at),
+        )
+        [(ahead,)] = self._all(sa.select(running.scalar_subquery() + earlier.scalar_subquery()))
+        waiting = self._workers.why_none_ready(row.type)
+        if waiting is None and ahead:
+            waiting = "1 job is ahead." if ahead == 1 else f"{ahead:,} jobs are ahead."
+        return Progress.model_validate(row.progress | {"jobs_ahead": ahead, "waiting": waiting})
+
+    def _all(self, query: sa.Executable) -> Sequence[JobRow]:
+        with self._database.connect() as connection:
+            return connection.execute(query).all()

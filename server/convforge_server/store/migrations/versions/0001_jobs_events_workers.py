@@ -1,0 +1,58 @@
+"""Create the jobs, events and workers tables."""
+
+import sqlalchemy as sa
+from alembic import op
+
+revision = "0001"
+down_revision = None
+
+
+def upgrade() -> None:
+    op.create_table(
+        "jobs",
+        sa.Column("id", sa.String, primary_key=True),
+        sa.Column("owner", sa.String, nullable=False),
+        sa.Column("idempotency_key", sa.String),
+        sa.Column("request_sha256", sa.String, nullable=False),
+        sa.Column("type", sa.String, nullable=False),
+        sa.Column("priority", sa.Integer, nullable=False),
+        sa.Column("status", sa.String, nullable=False),
+        sa.Column("attempt", sa.Integer, nullable=False),
+        sa.Column("workers_lost", sa.Integer, nullable=False),
+        sa.Column("worker_id", sa.String),
+        sa.Column("last_event", sa.Integer, nullable=False),
+        sa.Column("created_at", sa.Double, nullable=False),
+        sa.Column("queued_at", sa.Double, nullable=False),
+        sa.Column("started_at", sa.Double),
+        sa.Column("finished_at", sa.Double),
+        sa.Column("spec", sa.JSON, nullable=False),
+        sa.Column("blocks", sa.JSON, nullable=False),
+        sa.Column("progress", sa.JSON, nullable=False),
+        sa.Column("result", sa.JSON),
+        sa.Column("error", sa.JSON),
+        sa.Column("model_file", sa.String),
+        sa.UniqueConstraint("owner", "idempotency_key", name="jobs_idempotency"),
+        sa.Index("jobs_by_status", "status", "id"),
+        sa.Index("jobs_in_line", "status", "type", "owner", "priority", "queued_at"),
+    )
+    op.create_table(
+        "events",
+        sa.Column(
+            "job_id", sa.String, sa.ForeignKey("jobs.id", ondelete="CASCADE"), primary_key=True
+        ),
+        sa.Column("number", sa.Integer, primary_key=True),
+        sa.Column("kind", sa.String, nullable=False),
+        sa.Column("epoch", sa.Integer),
+        sa.Column("data", sa.Text, nullable=False),
+        sa.UniqueConstraint("job_id", "epoch", name="events_epoch_once"),
+    )
+    op.create_table(
+        "workers",
+        sa.Column("id", sa.String, primary_key=True),
+        sa.Column("type", sa.String, nullable=False),
+        sa.Column("status", sa.String, nullable=False),
+        sa.Column("device", sa.String),
+        sa.Column("pid", sa.Integer),
+        sa.Column("problem", sa.Text),
+        sa.Column("heartbeat_at", sa.Double, nullable=False),
+    )

@@ -1,0 +1,1 @@
+"""Worker processes, and the supervisor that keeps them running."""

@@ -1,0 +1,114 @@
+"""Runs one attempt at a job, and records what the engine reports."""
+
+import math
+import time
+from contextlib import closing
+from datetime import UTC, datetime
+
+from sqlalchemy.exc import DBAPIError
+
+from convforge_engine import training
+from convforge_engine.backend import Device
+from convforge_engine.errors import EngineError, GpuFaultError, OutOfMemoryError
+from convforge_server import VERSION
+from convforge_server.jobs import Jobs
+from convforge_server.logs import LOG_FILE
+from convforge_server.queue import Attempt
+from convforge_server.records import Epoch, Failure, JobSpec, Progress, Result
+from convforge_server.services import Services
+from convforge_server.store.job_queries import JobRow
+from convforge_server.worker.datasets import RecentDatasets
+
+PROGRESS_SECONDS = 0.3  # the least time from any event to a progress event
+
+
+class Runner:
+    def __init__(
+        self, services: Services, worker_id: str, device: Device, datasets: RecentDatasets
+    ) -> None:
+        self._services = services
+        self._jobs = services.jobs
+        self._worker_id = worker_id
+        self._device = device
+        self._datasets = datasets
+
+    def run(self, attempt: Attempt) -> None:
+        """If this raises, the process cannot be trusted with another job."""
+        row = self._jobs.start(attempt, self._worker_id)
+        if row is None:
+            return
+        try:
+            self._train(attempt, row)
+        except DBAPIError:
+            raise  # not the job's fault: it is requeued once this worker has gone
+        except Exception as error:
+            self._jobs.fail(attempt, _failure(error))
+            expected = isinstance(error, EngineError | MemoryError | OSError)
+            if isinstance(error, GpuFaultError) or not expected:
+                raise
+
+    def _train(self, attempt: Attempt, row: JobRow) -> None:
+        began = time.perf_counter()
+        spec = JobSpec.model_validate(row.spec | {"model": row.blocks})
+        dataset = self._datasets.get(spec.dataset)
+        load_seconds = time.perf_counter() - began
+        known_epochs = len(self._services.queries.describe(row).history) if row.attempt > 1 else 0
+        reporter = _Reporter(self._jobs, attempt, Progress(**row.progress), known_epochs)
+        with closing(training.train(spec, dataset, self._device)) as events:
+            for event in events:
+                if isinstance(event, training.Finished):
+                    setup = {"setup_seconds": event.result.setup_seconds + load_seconds}
+                    result = Result(**vars(event.result) | setup, build=VERSION)
+                    model = event.model.to_safetensors()
+                    self._jobs.succeed(attempt, reporter.progress, result, model)
+                elif not reporter.report(event):
+                    return
+
+
+class _Reporter:
+    """Writes each epoch once, and progress now and then."""
+
+    def __init__(self, jobs: Jobs, attempt: Attempt, progress: Progress, known_epochs: int) -> None:
+        self.progress = progress
+        self._jobs = jobs
+        self._attempt = attempt
+        self._known_epochs = known_epochs  # an earlier attempt recorded these, and they repeat
+        self._written_at = -math.inf
+
+    def report(self, event: training.Progress | training.Epoch) -> bool:
+        """Returns whether the job should go on."""
+        epoch = None
+        if isinstance(event, training.Progress):
+            self.progress = Progress.model_validate(event)
+        else:
+            self.progress = self._progress_after(event)
+            if event.epoch > self._known_epochs:
+                epoch = Epoch(**vars(event), finished_at=datetime.now(UTC))
+        if epoch is None and time.monotonic() - self._written_at < PROGRESS_SECONDS:
+            return self._jobs.is_wanted(self._attempt)
+        self._written_at = time.monotonic()
+        return self._jobs.report(self._attempt, self.progress, epoch)
+
+    def _progress_after(self, epoch: training.Epoch) -> Progress:
+        epochs = self.progress.epochs
+        return Progress(
+            epoch=min(epoch.epoch + 1, epochs),
+            epochs=epochs,
+            step=epoch.epoch * epoch.steps,
+            steps=self.progress.steps,
+            seconds_left=(epochs - epoch.epoch) * (epoch.seconds + epoch.eval_seconds),
+        )
+
+
+def _failure(error: Exception) -> Failure:
+    match error:
+        case EngineError():
+            return Failure(code=error.code, message=str(error))
+        case MemoryError():
+            message = "The worker ran out of memory. Use a smaller dataset or network."
+            return Failure(code=OutOfMemoryError.code, message=message)
+        case OSError():
+            message = f"The server could not use its data folder: {error}. Check its free space."
+            return Failure(code="storage_failed", message=message)
+    message = f"convforge failed with {error!r}. See {LOG_FILE} in the server's data folder."
+    return Failure(code="internal_error", message=message)
