@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 from numpy.typing import NDArray
@@ -38,13 +39,13 @@ class Layer:
         """Zero rows above the input, and zero columns to its left."""
         return (self.kernel - 1) // 2 if self.same else 0
 
-    @property
+    @cached_property
     def output(self) -> Shape:
         lost = 0 if self.same else self.kernel - 1
         height, width, _ = self.input
         return Shape((height - lost) // self.pool, (width - lost) // self.pool, self.filters)
 
-    @property
+    @cached_property
     def unpooled(self) -> Shape:
         """The part of the convolution's result that the pool reads."""
         return Shape(self.output.height * self.pool, self.output.width * self.pool, self.filters)
@@ -62,7 +63,7 @@ class Layer:
         """In one image's forward pass."""
         return self.unpooled.size * self.fan_in
 
-    @property
+    @cached_property
     def end(self) -> int:
         return self.offset + self.filters * (self.fan_in + 1)
 

@@ -42,13 +42,13 @@ class CpuBackend:
         self._normalisation = dataset.normalisation
         self._threads = threads
         self._rounds = partition.rounds(network, spec.batch_size)
-        self._gradient = np.empty(network.parameter_count, np.float32)  # summed over the batch
 
     def get_state(self) -> State:
         return deepcopy(self._state)
 
     def set_state(self, state: State) -> None:
         self._state: State = deepcopy(state)
+        self._gradient = np.empty_like(state.parameters)  # summed over the batch
 
     def start_steps(self, steps: Steps) -> Callable[[], StepsDone]:
         def run() -> StepsDone:
@@ -117,17 +117,20 @@ class CpuBackend:
 
     def _update(self, step: np.void, piece: slice) -> None:
         state = State(*(values[piece] for values in vars(self._state).values()))
-        update(self._spec.optimizer, step, state, self._gradient[piece] / self._spec.batch_size)
+        gradient = self._gradient[piece]
+        gradient /= self._spec.batch_size
+        update(self._spec.optimizer, step, state, gradient)
 
     def _map(self, work: Callable[[slice], Outcome], pieces: Sequence[slice]) -> list[Outcome]:
         return [work(pieces[0])] if len(pieces) == 1 else list(self._threads.map(work, pieces))
 
 
 def _share(gradient: passes.Gradient) -> _Share:
-    layer, inputs, unpooled, biases = gradient
+    layer, patches, unpooled, biases = gradient
     if layer.dense:
-        return _Share(biases, (unpooled[:, 0, 0], inputs[:, 0, 0]))
-    return _Share(biases, (weight_gradient(layer, inputs, unpooled),))
+        [(_, inputs)] = patches
+        return _Share(biases, (unpooled[:, 0, 0], inputs))
+    return _Share(biases, (weight_gradient(layer, patches, unpooled),))
 
 
 @lru_cache(maxsize=4)

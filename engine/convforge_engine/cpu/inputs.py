@@ -30,4 +30,5 @@ def augmented(images: Pixels, augment: Augment, noise_key: ArrayLike, slots: Arr
     columns = (columns + across[:, None]).clip(0, width - 1)
     rows = (np.arange(height) + down[:, None]).clip(0, height - 1)
     rows += np.arange(count)[:, None] * height
-    return images.reshape(-1, depth).take(rows[:, :, None] * width + columns[:, None], axis=0)
+    sources: NDArray[np.int64] = rows[:, :, None] * width + columns[:, None]
+    return images.reshape(-1, depth).take(sources, axis=0)

@@ -6,6 +6,8 @@ Gradients are summed over the images.
 """
 
 from collections.abc import Iterator
+from functools import reduce
+from itertools import product
 from typing import Any
 
 import numpy as np
@@ -15,43 +17,62 @@ from convforge_engine.network import Floats, Layer
 
 Places = NDArray[np.uint8]  # where each maximum lay in its window, counted in row-major order
 
-BAND_VALUES = 2**20  # in one band's patches
+BAND_VALUES = 2**21  # in one band's patches
 
 
-def convolve(layer: Layer, inputs: Floats, weights: Floats) -> Floats:
+class Patches:
+    """What the filters see of a layer's inputs, as matrices with a row for each output pixel."""
+
+    def __init__(self, layer: Layer, inputs: Floats) -> None:
+        padded = _padded(layer, inputs)
+        image, row, column, value = padded.strides
+        run = layer.kernel * layer.input.channels  # a filter's row lies in one run of memory
+        shape = (len(padded), *layer.unpooled[:2], layer.kernel, run)
+        self._view = np.ndarray(shape, padded.dtype, padded, 0, (image, row, column, row, value))
+        self._bands = _bands(layer, len(padded))
+        # Small enough to keep for the backward pass.
+        self._whole = self._matrix(self._bands[0]) if len(self._bands) == 1 else None
+
+    def __iter__(self) -> Iterator[tuple[slice, Floats]]:
+        """Each band's output rows and its matrix."""
+        for rows in self._bands:
+            yield rows, self._matrix(rows) if self._whole is None else self._whole
+
+    def _matrix(self, rows: slice) -> Floats:
+        band = self._view[:, rows]
+        copied = np.ascontiguousarray(_as_items(band)).view(band.dtype)
+        return copied.reshape(-1, band.shape[-2] * band.shape[-1])
+
+
+def convolve(layer: Layer, patches: Patches, weights: Floats) -> Floats:
     """The `layer.unpooled` map of each image, without the bias."""
-    patches = _patches(layer, _padded(layer, inputs))
     filters = weights.reshape(layer.filters, -1).T
+    _, width, depth = layer.unpooled
     bands = [
-        (_matrix(patches[:, rows]) @ filters).reshape(len(inputs), -1, *layer.unpooled[1:])
-        for rows in _bands(patches)
+        (matrix @ filters).reshape(-1, rows.stop - rows.start, width, depth)
+        for rows, matrix in patches
     ]
     return bands[0] if len(bands) == 1 else np.concatenate(bands, axis=1)
 
 
-def weight_gradient(layer: Layer, inputs: Floats, gradient: Floats) -> Floats:
+def weight_gradient(layer: Layer, patches: Patches, gradient: Floats) -> Floats:
     """From the gradient of `convolve`'s result."""
-    patches = _patches(layer, _padded(layer, inputs))
-    total = np.zeros((layer.filters, layer.fan_in), inputs.dtype)
-    for rows in _bands(patches):
-        total += gradient[:, rows].reshape(-1, layer.filters).T @ _matrix(patches[:, rows])
-    return total.reshape(layer.filters, layer.kernel, layer.kernel, -1)
+    bands = (gradient[:, rows].reshape(-1, layer.filters).T @ matrix for rows, matrix in patches)
+    return reduce(np.add, bands).reshape(layer.filters, layer.kernel, layer.kernel, -1)
 
 
 def input_gradient(layer: Layer, weights: Floats, gradient: Floats) -> Floats:
     """From the gradient of `convolve`'s result."""
-    filters = weights.reshape(layer.filters, -1)
     if layer.dense:
-        return (gradient[:, 0, 0] @ filters)[:, None, None]
+        return (gradient[:, 0, 0] @ weights[:, 0, 0])[:, None, None]
     padded, inside = _canvas(layer, gradient)
-    patches = _patches(layer, padded)
-    for rows in _bands(patches):
-        targets = patches[:, rows]
-        shares = (gradient[:, rows].reshape(-1, layer.filters) @ filters).reshape(targets.shape)
-        # Patches a whole kernel apart do not overlap, so they can be added at once.
-        for row, column in np.ndindex(layer.kernel, layer.kernel):
-            apart = np.s_[:, row :: layer.kernel, column :: layer.kernel]
-            targets[apart] += shares[apart]
+    count, _, width, _ = gradient.shape
+    taps = weights.transpose(1, 2, 0, 3)
+    for rows in _bands(layer, count):
+        shares = gradient[:, rows].reshape(-1, layer.filters) @ taps
+        shares = shares.reshape(layer.kernel, layer.kernel, count, -1, width, taps.shape[-1])
+        for y, x in product(range(layer.kernel), repeat=2):
+            padded[:, rows.start + y : rows.stop + y, x : x + width] += shares[y, x]
     return inside
 
 
@@ -96,24 +117,10 @@ def _padded(layer: Layer, inputs: Floats) -> Floats:
     return padded
 
 
-def _patches(layer: Layer, padded: Floats) -> Floats:
-    """A view, as [image, row, column, kernel row, kernel column and channel]."""
+def _bands(layer: Layer, images: int) -> list[slice]:
     height, width, _ = layer.unpooled
-    image, row, column, value = padded.strides
-    shape = (len(padded), height, width, layer.kernel, layer.kernel * layer.input.channels)
-    return np.ndarray(shape, padded.dtype, padded, strides=(image, row, column, row, value))
-
-
-def _bands(patches: Floats) -> Iterator[slice]:
-    height = patches.shape[1]
-    rows = max(1, BAND_VALUES * height // patches.size)
-    return (slice(start, start + rows) for start in range(0, height, rows))
-
-
-def _matrix(patches: Floats) -> Floats:
-    """One row for each patch."""
-    copied = np.ascontiguousarray(_as_items(patches)).view(patches.dtype)
-    return copied.reshape(-1, patches.shape[-2] * patches.shape[-1])
+    rows = max(1, BAND_VALUES // (images * width * layer.fan_in))
+    return [slice(start, min(start + rows, height)) for start in range(0, height, rows)]
 
 
 def _windows(maps: Floats, side: int) -> NDArray[np.void]:

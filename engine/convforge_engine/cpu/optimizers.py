@@ -12,14 +12,16 @@ GRADIENT_FLOOR = 1e-18
 
 
 def update(optimizer: Optimizer, step: np.void, state: State, mean_gradient: Floats) -> None:
-    """`step` is a row of the schedule."""
+    """`step` is a row of the schedule. The gradient is overwritten."""
+    mean_gradient += GRADIENT_FLOOR
     rule = _sgd if optimizer.name == "sgd" else _adamw
-    rule(optimizer, step, state, mean_gradient + GRADIENT_FLOOR)
+    rule(optimizer, step, state, mean_gradient)
 
 
 def _sgd(optimizer: Optimizer, step: np.void, state: State, gradient: Floats) -> None:
     weights, velocity = state.parameters, state.first_moment
-    gradient += optimizer.weight_decay * weights
+    if optimizer.weight_decay:
+        gradient += optimizer.weight_decay * weights
     velocity *= optimizer.momentum
     velocity += gradient
     direction = gradient + optimizer.momentum * velocity if optimizer.nesterov else velocity

@@ -10,19 +10,22 @@ from itertools import pairwise
 from convforge_engine.network import Layer, Network
 
 CHUNK_FLOP = 400e6  # long enough that a thread seldom needs Python's lock, short enough for caches
+MANY_CHUNKS = 16  # past this, larger chunks gain more than further threads do
 SMALLEST_CHUNK_FLOP = 30e6  # less is not worth waking a thread for
 DENSE_CHUNK_IMAGES = 64  # a dense layer reads all its weights for each chunk, however small
 CHUNK_VALUES = 2**22  # in one layer's map
 ROUND_CHUNKS = 32
 ROUND_VALUES = 2**26  # that a round's chunks hold until their gradients are summed
-PIECE_PARAMETERS = 2**16
+GRADIENT_PIECE = 2**16  # weights
+UPDATE_PIECE = 2**18  # parameters; threads with less would mostly wait for Python's lock
 
 
 def chunks(network: Network, images: int) -> list[slice]:
     """Runs of images that one thread takes through the whole network."""
     flop = network.training_flop
     dense_flop = sum(6 * layer.multiplications for layer in network.layers if layer.dense)
-    size = max(CHUNK_FLOP, DENSE_CHUNK_IMAGES * dense_flop) / flop
+    aim = CHUNK_FLOP * (2 if images * flop > MANY_CHUNKS * CHUNK_FLOP else 1)
+    size = max(aim, DENSE_CHUNK_IMAGES * dense_flop) / flop
     size = min(size, CHUNK_VALUES / network.largest_map)
     wanted = max(images / size, 2 if images * flop > 2 * SMALLEST_CHUNK_FLOP else 1)
     return _evenly(images, 2 ** math.ceil(math.log2(wanted)))  # shares out well among cores
@@ -42,13 +45,13 @@ def rounds(network: Network, batch_size: int) -> list[list[slice]]:
 
 def filter_pieces(layer: Layer) -> list[slice]:
     """Runs of a dense layer's units, whose weight gradient one thread computes."""
-    by_size = math.ceil(layer.filters * layer.fan_in / PIECE_PARAMETERS)
+    by_size = math.ceil(layer.filters * layer.fan_in / GRADIENT_PIECE)
     return _evenly(layer.filters, min(by_size, math.ceil(layer.filters / DENSE_CHUNK_IMAGES)))
 
 
 def parameter_pieces(network: Network) -> list[slice]:
     """Runs of the flat parameters that one thread updates."""
-    return _evenly(network.parameter_count, math.ceil(network.parameter_count / PIECE_PARAMETERS))
+    return _evenly(network.parameter_count, math.ceil(network.parameter_count / UPDATE_PIECE))
 
 
 def _evenly(total: int, parts: int) -> list[slice]:

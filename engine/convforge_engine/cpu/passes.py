@@ -6,14 +6,21 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from convforge_engine.cpu.operations import Places, convolve, input_gradient, max_pool, unpool
+from convforge_engine.cpu.operations import (
+    Patches,
+    Places,
+    convolve,
+    input_gradient,
+    max_pool,
+    unpool,
+)
 from convforge_engine.network import Floats, Layer, Network
 
 
 class Activation(NamedTuple):
     """What a layer's forward pass leaves for its backward pass."""
 
-    inputs: Floats
+    patches: Patches
     outputs: Floats
     places: Places
 
@@ -22,7 +29,7 @@ class Gradient(NamedTuple):
     """Of the loss, at one layer."""
 
     layer: Layer
-    inputs: Floats  # the layer's own inputs, which its weight gradient needs
+    patches: Patches  # of the layer's inputs, which its weight gradient needs
     unpooled: Floats  # with respect to the convolution's result
     biases: Floats
 
@@ -31,15 +38,15 @@ def forward_layer(
     layer: Layer, parameters: Floats, inputs: Floats, keeps: NDArray[np.bool_] | None = None
 ) -> Activation:
     """`keeps` says which outputs survive dropout, as [image, unit]."""
-    inputs = inputs.reshape(-1, *layer.input)
-    outputs, places = max_pool(convolve(layer, inputs, layer.weights(parameters)), layer.pool)
+    patches = Patches(layer, inputs)
+    outputs, places = max_pool(convolve(layer, patches, layer.weights(parameters)), layer.pool)
     outputs += layer.biases(parameters)
     if layer.relu:
         np.maximum(outputs, 0, out=outputs)
     if keeps is not None:
         outputs *= keeps.reshape(outputs.shape)
         outputs /= 1 - layer.dropout
-    return Activation(inputs, outputs, places)
+    return Activation(patches, outputs, places)
 
 
 def backward_layer(layer: Layer, activation: Activation, gradient: Floats) -> Gradient:
@@ -51,7 +58,7 @@ def backward_layer(layer: Layer, activation: Activation, gradient: Floats) -> Gr
         gradient = gradient / (1 - layer.dropout)
     biases = np.einsum("nhwc->c", gradient)
     unpooled = unpool(gradient, activation.places, layer.pool)
-    return Gradient(layer, activation.inputs, unpooled, biases)
+    return Gradient(layer, activation.patches, unpooled, biases)
 
 
 def forward(

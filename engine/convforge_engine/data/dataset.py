@@ -8,6 +8,8 @@ from typing import Literal, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from convforge_engine.randomness import shuffled
+
 SplitName = Literal["train", "validation", "test"]
 
 
@@ -64,9 +66,11 @@ class Dataset:
 
     @cached_property
     def normalisation(self) -> Normalisation:
-        """From at most about four million training pixels, in evenly spaced images."""
+        """From at most about four million training pixels, in images picked at random."""
         images = self.splits["train"].images
-        sample = images[:: min(len(images), 1 + images[..., 0].size // 2**22)]
+        count = min(len(images), 1 + 2**22 // images[0, ..., 0].size)
+        # Not every nth: datasets have periods, such as MNIST's two alternating groups of writers.
+        sample = images[shuffled(0, np.arange(count), len(images))]
         planes = np.moveaxis(sample, -1, 0).reshape(images.shape[-1], -1)
         shares = np.array([np.bincount(plane, minlength=256) / plane.size for plane in planes])
         levels = np.arange(256)

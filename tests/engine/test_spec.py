@@ -1,0 +1,104 @@
+"""What a spec refuses, and what is filled in."""
+
+import pytest
+from pydantic import ValidationError
+
+from convforge_engine.data.dataset import DatasetInfo, Shape
+from convforge_engine.data.named import NAMED
+from convforge_engine.errors import InvalidSpecError
+from convforge_engine.presets import PRESETS, complete, network_of
+from convforge_engine.spec import Conv, Dense, Optimizer, TrainingSpec
+
+MNIST = NAMED["mnist"]
+
+
+def info(image, count=1000, classes=10):
+    return DatasetInfo(Shape(*image), tuple(map(str, range(classes))), {"train": count, "test": 1})
+
+
+@pytest.mark.parametrize(
+    ("fields", "named"),
+    [
+        ({"epoch": 5}, "epoch"),
+        ({"epochs": "5"}, "epochs"),
+        ({"epochs": True}, "epochs"),
+        ({"batch_size": 0}, "batch_size"),
+        ({"seed": 2**32}, "seed"),
+        ({"model": "resnet"}, "model"),
+        ({"model": [{"type": "conv", "filters": 8, "kernel": 8}]}, "kernel"),
+        ({"model": [{"type": "dense", "units": 8, "pool": 2}]}, "pool"),
+        ({"optimizer": {"learning_rate": float("nan")}}, "learning_rate"),
+    ],
+)
+def test_a_mistake_is_refused_by_its_field(fields, named):
+    with pytest.raises(ValidationError) as refusal:
+        TrainingSpec.model_validate(fields)
+    assert named in refusal.value.errors()[0]["loc"]
+
+
+@pytest.mark.parametrize("model", [None, *PRESETS, [Dense(units=5)], []])
+@pytest.mark.parametrize("dataset", [MNIST, info((30, 40, 3), count=200)])
+def test_a_completed_spec_repeats_itself(model, dataset):
+    completed = complete(TrainingSpec(model=model), dataset)
+    posted = TrainingSpec.model_validate_json(completed.model_dump_json())
+    assert complete(posted, dataset) == complete(completed, dataset) == completed
+
+
+def test_the_users_fields_override_a_presets_recipe():
+    asked = TrainingSpec(model="sprint", epochs=3, optimizer=Optimizer(weight_decay=0.5))
+    spec = complete(asked, MNIST)
+    assert (spec.epochs, spec.batch_size) == (3, 256)
+    assert (spec.optimizer.learning_rate, spec.optimizer.weight_decay) == (0.008, 0.5)
+
+
+def test_sgd_brings_its_own_rate_and_momentum():
+    spec = complete(TrainingSpec(model="sprint", optimizer=Optimizer(name="sgd")), MNIST)
+    assert (spec.optimizer.learning_rate, spec.optimizer.momentum) == (0.1, 0.9)
+
+
+def test_mnist_gets_the_paper_preset_by_default():
+    assert complete(TrainingSpec(seed=1), MNIST) == complete(
+        TrainingSpec(seed=1, model="paper"), MNIST
+    )
+
+
+@pytest.mark.parametrize("model", [None, [Conv(filters=4)]])
+def test_a_small_dataset_gets_smaller_batches_and_more_epochs(model):
+    small, large = (complete(TrainingSpec(model=model), info((9, 9, 3), n)) for n in (200, 200_000))
+    assert (small.batch_size, small.epochs) == (16, 60)
+    assert (large.batch_size, large.epochs) == (128, 5)
+
+
+@pytest.mark.parametrize("count", [1, 10, 200_000])
+@pytest.mark.parametrize(
+    "image",
+    [(1, 1, 1), (1, 900, 1), (2, 2, 3), (5, 5, 1), (8, 2000, 3), (28, 28, 3), (1024, 768, 3)],
+)
+def test_the_default_fits_any_dataset(image, count):
+    dataset = info(image, count, classes=1000)
+    spec = complete(TrainingSpec(), dataset)
+    assert spec.batch_size <= count
+    assert network_of(spec, dataset).parameter_count < 5_000_000
+
+
+def test_a_preset_that_does_not_fit_is_named_with_a_way_out():
+    with pytest.raises(InvalidSpecError, match=r"'paper'.*8x8.*Leave the model out") as refusal:
+        complete(TrainingSpec(model="paper"), NAMED["digits"])
+    assert refusal.value.field == "model"
+
+
+@pytest.mark.parametrize(
+    ("fields", "side", "field", "message"),
+    [
+        ({"model": [Conv(filters=4, pool=3)] * 4}, 28, "model.3", "nothing of its 1x1"),
+        ({"model": [Conv(filters=4, kernel=7, padding="valid")]}, 6, "model.0", "nothing"),
+        ({"model": [Dense(units=4), Conv(filters=4)]}, 28, "model.1", "cannot follow"),
+        ({"model": [Conv(filters=512), Dense(units=8192)]}, 28, "model.1", "limit"),
+        ({"model": [Conv(filters=512)], "batch_size": 8192}, 32, "batch_size", "at most 2048"),
+        ({"model": [Conv(filters=1024, pool=3)] * 5}, 2048, "model", "smaller images"),
+    ],
+)
+def test_an_impossible_network_names_its_block(fields, side, field, message):
+    with pytest.raises(InvalidSpecError, match=message) as refusal:
+        complete(TrainingSpec(**fields), info((side, side, 1)))
+    assert refusal.value.field == field
