@@ -2,10 +2,9 @@
 
 import time
 from collections.abc import Callable, Sequence
-from concurrent.futures import Executor
 from copy import deepcopy
 from functools import lru_cache, partial
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import numpy as np
 
@@ -14,13 +13,12 @@ from convforge_engine.cpu import partition, passes
 from convforge_engine.cpu.inputs import augmented, normalised
 from convforge_engine.cpu.operations import weight_gradient
 from convforge_engine.cpu.optimizers import update
+from convforge_engine.cpu.team import Team
 from convforge_engine.data.dataset import Dataset, SplitName
 from convforge_engine.network import Floats, Layer, Network
 from convforge_engine.randomness import Bits, dropout_keeps, shuffled
 from convforge_engine.schedule import Steps
 from convforge_engine.spec import TrainingSpec
-
-Outcome = TypeVar("Outcome")
 
 
 class _Share(NamedTuple):
@@ -33,14 +31,12 @@ class _Share(NamedTuple):
 
 
 class CpuBackend:
-    def __init__(
-        self, network: Network, spec: TrainingSpec, dataset: Dataset, threads: Executor
-    ) -> None:
+    def __init__(self, network: Network, spec: TrainingSpec, dataset: Dataset, team: Team) -> None:
         self._network = network
         self._spec = spec
         self._dataset = dataset
         self._normalisation = dataset.normalisation
-        self._threads = threads
+        self._team = team
         self._rounds = partition.rounds(network, spec.batch_size)
 
     def get_state(self) -> State:
@@ -66,8 +62,9 @@ class CpuBackend:
             inputs = normalised(data.images[chunk], self._normalisation)
             return passes.logits(self._network, self._state.parameters, inputs)
 
+        chunks = partition.chunks(self._network, len(data))
+        scores = np.concatenate(self._team.map(logits, chunks))
         with np.errstate(all="ignore"):
-            scores = np.concatenate(self._map(logits, partition.chunks(self._network, len(data))))
             losses, _ = passes.cross_entropy(scores, data.labels)
         return Evaluation(scores.argmax(axis=1).astype(np.int32), losses)
 
@@ -76,11 +73,11 @@ class CpuBackend:
         loss = 0.0
         self._gradient.fill(0)
         for chunks in self._rounds:
-            results = self._map(partial(self._train_chunk, step, order), chunks)
+            results = self._team.map(partial(self._train_chunk, step, order), chunks)
             loss += sum(chunk_loss for chunk_loss, _ in results)
             for index, layer in enumerate(self._network.layers):
                 self._add_gradient(layer, [shares[index] for _, shares in results])
-        self._map(partial(self._update, step), partition.parameter_pieces(self._network))
+        self._team.map(partial(self._update, step), partition.parameter_pieces(self._network))
         return loss / self._spec.batch_size
 
     def _train_chunk(self, step: np.void, order: Bits, chunk: slice) -> tuple[float, list[_Share]]:
@@ -113,16 +110,13 @@ class CpuBackend:
         def add(units: slice) -> None:
             weights[units, 0, 0] += outputs[:, units].T @ inputs
 
-        self._map(add, partition.filter_pieces(layer))
+        self._team.map(add, partition.filter_pieces(layer))
 
     def _update(self, step: np.void, piece: slice) -> None:
         state = State(*(values[piece] for values in vars(self._state).values()))
         gradient = self._gradient[piece]
         gradient /= self._spec.batch_size
         update(self._spec.optimizer, step, state, gradient)
-
-    def _map(self, work: Callable[[slice], Outcome], pieces: Sequence[slice]) -> list[Outcome]:
-        return [work(pieces[0])] if len(pieces) == 1 else list(self._threads.map(work, pieces))
 
 
 def _share(gradient: passes.Gradient) -> _Share:

@@ -3,17 +3,16 @@
 import platform
 import re
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from pathlib import Path
 
 import joblib
-import numpy as np
 from threadpoolctl import ThreadpoolController
 
 from convforge_engine.backend import Backend
 from convforge_engine.cpu.backend import CpuBackend
 from convforge_engine.cpu.partition import ROUND_CHUNKS
+from convforge_engine.cpu.team import Team
 from convforge_engine.data.dataset import Dataset
 from convforge_engine.network import Network
 from convforge_engine.spec import TrainingSpec
@@ -31,9 +30,9 @@ class Cpu:
         # BLAS's own threads would compete with ours, and make sums depend on their number.
         with (
             self._libraries.limit(limits=1, user_api="blas"),
-            ThreadPoolExecutor(self.threads, "cpu", np.seterr, ("ignore",)) as threads,
+            closing(Team(self.threads)) as team,
         ):
-            yield CpuBackend(network, spec, dataset, threads)
+            yield CpuBackend(network, spec, dataset, team)
 
 
 def _processor() -> str:
