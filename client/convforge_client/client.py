@@ -28,14 +28,14 @@ class Client:
     def close(self) -> None:
         self._connection.close()
 
-    def train(self, dataset: str, *, idempotency_key: str | None = None, **fields: Any) -> Job:
+    def train(self, /, dataset: str, *, idempotency_key: str | None = None, **fields: Any) -> Job:
         """Queues a job and returns at once. `fields` are a job's, such as `model` or `epochs`.
 
         A second call with the same `idempotency_key` returns the first call's job.
         """
         headers = {b"Content-Type": b"application/json"}
         if idempotency_key is not None:
-            headers[b"Idempotency-Key"] = idempotency_key.encode()
+            headers[b"Idempotency-Key"] = str(idempotency_key).encode()
         body = json.dumps({"dataset": dataset, **fields}, default=_plain)
         data = self._connection.json("POST", "/jobs", content=body, headers=headers)
         return Job(self._connection, data)

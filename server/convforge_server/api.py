@@ -1,5 +1,6 @@
 """Serves the application over HTTP."""
 
+import gc
 import socket
 import threading
 
@@ -38,4 +39,5 @@ def serve_api(services: Services, listener: socket.socket, stop: threading.Event
     host, port = listener.getsockname()[:2]
     url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
     print(f"convforge is listening on {url}", flush=True)  # `--local` reads this line
+    gc.freeze()  # or full collections would pause requests to scan every imported module
     server.run([listener])

@@ -3,6 +3,7 @@
 from typing import Any
 
 from fastapi import FastAPI
+from starlette.middleware.body_limit import RequestBodyLimitMiddleware
 
 from convforge_server import VERSION
 from convforge_server.guard import MAX_BODY_BYTES, Guard
@@ -28,13 +29,13 @@ def create_app(services: Services, streams: Streams) -> FastAPI:
         version=VERSION,
         lifespan=lambda _: streams.running(),
         responses=documented("4XX"),
-        max_body_size=MAX_BODY_BYTES,
         generate_unique_id_function=lambda route: route.name,
         redoc_url=None,
     )
     app.state.services = services
     app.state.streams = streams
-    app.add_middleware(Guard)
+    app.add_middleware(RequestBodyLimitMiddleware, max_body_size=MAX_BODY_BYTES)
+    app.add_middleware(Guard)  # added last, so it runs first
     handle_problems(app)
     for routes in (jobs, catalogue, system):
         app.include_router(routes.router)

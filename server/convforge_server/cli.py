@@ -1,68 +1,64 @@
 """The `convforge-server` command. It loads without the server extra, to say what is missing."""
 
 import sys
-from enum import StrEnum
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING
 
-import typer
+import click
 
+from convforge_server import VERSION
 from convforge_server.errors import StartupError
 
 if TYPE_CHECKING:
     from convforge_engine.devices import DeviceType
 
-app = typer.Typer(
-    help="Run the convforge training server.",
-    no_args_is_help=True,
-    add_completion=False,
-    pretty_exceptions_enable=False,
+host_option = click.option(
+    "--host", default="127.0.0.1", show_default=True, help="A loopback address to listen on."
 )
+port_option = click.option(
+    "--port", type=click.IntRange(0, 65535), default=8000, show_default=True, help="0: any free."
+)
+data_dir_option = click.option(
+    "--data-dir",
+    type=click.Path(path_type=Path),
+    help="Holds the database and files. Default: CONVFORGE_DATA_DIR, or the user's data folder.",
+)
+attached_option = click.option("--attached", is_flag=True, help="Stop when standard input closes.")
 
-Host = Annotated[str, typer.Option(help="A loopback address to listen on.")]
-Port = Annotated[int, typer.Option(min=0, max=65535, help="0 picks a free port.")]
-DataDir = Annotated[
-    Path | None,
-    typer.Option(help="Holds the database and files. Default: CONVFORGE_DATA_DIR, or the user's."),
-]
-Attached = Annotated[bool, typer.Option("--attached", help="Stop when standard input closes.")]
 
-
-class WorkerType(StrEnum):
-    GPU = "gpu"
-    CPU = "cpu"
+@click.group(context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(VERSION)
+def app() -> None:
+    """Run the convforge training server."""
 
 
 @app.command()
-def run(
-    host: Host = "127.0.0.1",
-    port: Port = 8000,
-    data_dir: DataDir = None,
-    attached: Attached = False,
-) -> None:
+@host_option
+@port_option
+@data_dir_option
+@attached_option
+def run(host: str, port: int, data_dir: Path | None, attached: bool) -> None:
     """Run the API, a worker for each usable GPU, and a CPU worker."""
     _serve(data_dir, (host, port), ["cpu", "gpu"], attached)
 
 
 @app.command()
-def api(
-    host: Host = "127.0.0.1",
-    port: Port = 8000,
-    data_dir: DataDir = None,
-    attached: Attached = False,
-) -> None:
+@host_option
+@port_option
+@data_dir_option
+@attached_option
+def api(host: str, port: int, data_dir: Path | None, attached: bool) -> None:
     """Run the API alone."""
     _serve(data_dir, (host, port), [], attached)
 
 
 @app.command()
-def worker(
-    worker_type: Annotated[WorkerType, typer.Option("--type", help="The jobs to take.")],
-    data_dir: DataDir = None,
-    attached: Attached = False,
-) -> None:
+@click.option("--type", "worker_type", type=click.Choice(["gpu", "cpu"]), required=True)
+@data_dir_option
+@attached_option
+def worker(worker_type: "DeviceType", data_dir: Path | None, attached: bool) -> None:
     """Run workers alone: one for each usable GPU, or one for the CPU."""
-    _serve(data_dir, None, [worker_type.value], attached)
+    _serve(data_dir, None, [worker_type], attached)
 
 
 def _serve(

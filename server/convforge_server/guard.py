@@ -28,7 +28,7 @@ def _refusal(headers: Headers) -> Response | None:
         return problem(403, "forbidden_host", "Reach this server as localhost or 127.0.0.1.")
     if _from_another_origin(headers, host):
         return problem(403, "forbidden_origin", "Pages of other origins cannot use this server.")
-    # FastAPI enforces the limit on any body, but answers a declared length in plain text.
+    # Starlette enforces the limit on any body, but answers a declared length in plain text.
     if int(headers.get("content-length", 0)) > MAX_BODY_BYTES:
         return problem(413, "body_too_large", f"A body may hold {MAX_BODY_BYTES:,} bytes at most.")
     return None

@@ -1,16 +1,16 @@
 """The commands and their options."""
 
 import sys
+import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import asdict
 from pathlib import Path
-from typing import Annotated
+from typing import Any, get_args
 
-import typer
-from typer import Argument, Option
+import click
 
-from convforge_client.cli import views
+from convforge_client.cli import options, views
 from convforge_client.cli.comparison import print_comparison, speed_up
 from convforge_client.cli.spec import build_request
 from convforge_client.cli.terminal import print_json, say, warn
@@ -18,64 +18,34 @@ from convforge_client.client import Client
 from convforge_client.errors import ConvforgeError
 from convforge_client.job import Job
 from convforge_client.local import local_server
-
-app = typer.Typer(
-    help="Train image classifiers on a convforge server. CONVFORGE_URL says where it is.",
-    no_args_is_help=True,
-    add_completion=False,
-    pretty_exceptions_enable=False,
-)
+from convforge_client.records import Status
 
 EXIT_INTERRUPTED = 130
 
-JobId = Annotated[str, Argument(metavar="JOB", help="A job's id.")]
-AsJson = Annotated[bool, Option("--json", help="Print JSON, and nothing else.")]
-Local = Annotated[bool, Option("--local", help="Run a server for just this command.")]
-DatasetName = Annotated[str | None, Argument(help="One of `convforge datasets`.")]
-Model = Annotated[str | None, Option(help="One of `convforge models`. Default: to suit the data.")]
-Epochs = Annotated[int | None, Option(help="Passes over the training images.")]
-BatchSize = Annotated[int | None, Option(help="Images in a step.")]
-LearningRate = Annotated[float | None, Option(help="The optimizer's peak rate.")]
-Seed = Annotated[int | None, Option(help="Makes the run repeatable. Default: random.")]
-SpecFile = Annotated[Path | None, Option(help="A job's fields, in TOML or JSON. Options win.")]
+
+@click.group(context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(package_name="convforge")
+def app() -> None:
+    """Train image classifiers on a convforge server. CONVFORGE_URL says where it is."""
 
 
 @app.command()
-def train(
-    dataset: DatasetName = None,
-    model: Model = None,
-    cpu: Annotated[
-        bool | None, Option("--cpu/--gpu", help="Default: the GPU, if the server has one.")
-    ] = None,
-    epochs: Epochs = None,
-    batch_size: BatchSize = None,
-    learning_rate: LearningRate = None,
-    seed: Seed = None,
-    name: Annotated[str | None, Option(help="A label for the job.")] = None,
-    priority: Annotated[int | None, Option(help="Higher runs first.")] = None,
-    spec: SpecFile = None,
-    detach: Annotated[bool, Option("--detach", help="Print the job's id and return.")] = False,
-    as_json: AsJson = False,
-    local: Local = False,
-) -> None:
-    """Train a model, and show each epoch as it finishes."""
+@options.training
+@click.option("--cpu", "type", flag_value="cpu", help="Train on the CPU.")
+@click.option(
+    "--gpu", "type", flag_value="gpu", help="Train on a GPU: the default, if there is one."
+)
+@click.option("--detach", is_flag=True, help="Print the job's id and return.")
+@options.as_json
+@options.local
+def train(detach: bool, as_json: bool, local: bool, **fields: Any) -> None:
+    """Train a model on DATASET, and show each epoch."""
     if detach and local:
         raise ConvforgeError(
             "--detach needs a server that outlasts this command: start `convforge-server run`, "
             "and leave out --local."
         )
-    request = build_request(
-        spec,
-        learning_rate,
-        dataset=dataset,
-        model=model,
-        type=None if cpu is None else "cpu" if cpu else "gpu",
-        epochs=epochs,
-        batch_size=batch_size,
-        seed=seed,
-        name=name,
-        priority=priority,
-    )
+    request = build_request(**fields)
     with _connect(local, workers=True) as client:
         job = client.train(**request)
         if not detach:
@@ -87,20 +57,12 @@ def train(
 
 
 @app.command()
-def compare(
-    dataset: DatasetName = None,
-    model: Model = None,
-    epochs: Epochs = None,
-    batch_size: BatchSize = None,
-    learning_rate: LearningRate = None,
-    seed: Seed = None,
-    spec: SpecFile = None,
-    as_json: AsJson = False,
-    local: Local = False,
-) -> None:
-    """Run the same job on the GPU and the CPU: time per epoch, accuracy and speed-up."""
-    options = {"model": model, "epochs": epochs, "batch_size": batch_size, "seed": seed}
-    request = build_request(spec, learning_rate, dataset=dataset, **options)
+@options.training
+@options.as_json
+@options.local
+def compare(as_json: bool, local: bool, **fields: Any) -> None:
+    """Run the same job on a GPU and the CPU, and compare."""
+    request = build_request(**fields)
     with _connect(local, workers=True) as client:
 
         def run(device_type: str) -> Job:
@@ -125,12 +87,11 @@ def compare(
 
 
 @app.command()
-def jobs(
-    status: Annotated[str | None, Option(help="Only jobs with this status.")] = None,
-    limit: Annotated[int, Option(min=1, max=1_000_000, help="How many to list.")] = 20,
-    as_json: AsJson = False,
-    local: Local = False,
-) -> None:
+@click.option("--status", type=click.Choice(get_args(Status)), help="Only these jobs.")
+@click.option("--limit", type=click.IntRange(1, 10**6), default=20, show_default=True)
+@options.as_json
+@options.local
+def jobs(status: str | None, limit: int, as_json: bool, local: bool) -> None:
     """List jobs, newest first."""
     with _connect(local) as client:
         found = list(client.jobs(status, limit + 1))
@@ -145,7 +106,10 @@ def jobs(
 
 
 @app.command()
-def show(job_id: JobId, as_json: AsJson = False, local: Local = False) -> None:
+@options.job_id
+@options.as_json
+@options.local
+def show(job_id: str, as_json: bool, local: bool) -> None:
     """Show a job's settings, epochs and result."""
     with _connect(local) as client:
         job = client.job(job_id)
@@ -156,14 +120,20 @@ def show(job_id: JobId, as_json: AsJson = False, local: Local = False) -> None:
 
 
 @app.command()
-def watch(job_id: JobId, as_json: AsJson = False, local: Local = False) -> None:
+@options.job_id
+@options.as_json
+@options.local
+def watch(job_id: str, as_json: bool, local: bool) -> None:
     """Follow a job from its first epoch to its end."""
     with _connect(local, workers=True) as client:
         _watch(client, client.job(job_id), as_json, local)
 
 
 @app.command()
-def cancel(job_id: JobId, as_json: AsJson = False, local: Local = False) -> None:
+@options.job_id
+@options.as_json
+@options.local
+def cancel(job_id: str, as_json: bool, local: bool) -> None:
     """Stop a queued or running job."""
     with _connect(local) as client:
         job = client.job(job_id).cancel()
@@ -174,7 +144,9 @@ def cancel(job_id: JobId, as_json: AsJson = False, local: Local = False) -> None
 
 
 @app.command()
-def delete(job_id: JobId, local: Local = False) -> None:
+@options.job_id
+@options.local
+def delete(job_id: str, local: bool) -> None:
     """Remove a finished job and its weights."""
     with _connect(local) as client:
         client.job(job_id).delete()
@@ -182,12 +154,11 @@ def delete(job_id: JobId, local: Local = False) -> None:
 
 
 @app.command()
-def export(
-    job_id: JobId,
-    output: Annotated[Path | None, Option("--output", "-o", help="Default: JOB.FORMAT")] = None,
-    file_format: Annotated[str, Option("--format", help="The file's format.")] = "safetensors",
-    local: Local = False,
-) -> None:
+@options.job_id
+@click.option("--output", "-o", type=click.Path(path_type=Path), help="Default: JOB.FORMAT")
+@click.option("--format", "file_format", default="safetensors", show_default=True)
+@options.local
+def export(job_id: str, output: Path | None, file_format: str, local: bool) -> None:
     """Save a job's trained model to a file."""
     with _connect(local) as client:
         path = client.job(job_id).export(output or f"{job_id}.{file_format}", file_format)
@@ -195,7 +166,9 @@ def export(
 
 
 @app.command()
-def datasets(as_json: AsJson = False, local: Local = False) -> None:
+@options.as_json
+@options.local
+def datasets(as_json: bool, local: bool) -> None:
     """List the datasets to train on."""
     with _connect(local) as client:
         found = client.datasets()
@@ -206,7 +179,9 @@ def datasets(as_json: AsJson = False, local: Local = False) -> None:
 
 
 @app.command()
-def models(as_json: AsJson = False, local: Local = False) -> None:
+@options.as_json
+@options.local
+def models(as_json: bool, local: bool) -> None:
     """List the preset networks."""
     with _connect(local) as client:
         found = client.models()
@@ -217,9 +192,13 @@ def models(as_json: AsJson = False, local: Local = False) -> None:
 
 
 @app.command()
-def workers(as_json: AsJson = False, local: Local = False) -> None:
+@options.as_json
+@options.local
+def workers(as_json: bool, local: bool) -> None:
     """List the workers, and say why a GPU is unusable."""
     with _connect(local, workers=True) as client:
+        while local and any(worker.status == "starting" for worker in client.workers()):
+            time.sleep(0.1)  # only a ready worker knows its device
         found, no_gpu = client.workers(), client.why_no_gpu()
     if as_json:
         print_json([asdict(worker) for worker in found])
@@ -261,10 +240,11 @@ def _follow(client: Client, job: Job, quietly: bool, local: bool) -> None:
             f"  Follow it:  convforge watch {arguments}",
             f"  Cancel it:  convforge cancel {arguments}",
         )
-        raise typer.Exit(EXIT_INTERRUPTED) from None
+        sys.exit(EXIT_INTERRUPTED)
 
 
 def main() -> None:
+    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     try:
         app(prog_name="convforge")
     except (ConvforgeError, OSError) as error:

@@ -8,9 +8,9 @@ from convforge_client.errors import ConvforgeError
 from convforge_client.records import Json
 
 
-def build_request(path: Path | None, learning_rate: float | None, **options: object) -> Json:
+def build_request(spec: Path | None, learning_rate: float | None, **options: object) -> Json:
     """Options left at None change nothing."""
-    request = _read(path) if path else {}
+    request = _read(spec) if spec else {}
     request |= {name: value for name, value in options.items() if value is not None}
     # An optimizer that is not a table is left for the server to refuse by name.
     if learning_rate is not None and isinstance(request.setdefault("optimizer", {}), dict):
@@ -23,8 +23,9 @@ def build_request(path: Path | None, learning_rate: float | None, **options: obj
 def _read(path: Path) -> Json:
     is_json = path.suffix.lower() == ".json"
     try:
-        content = path.read_bytes()
-        spec = json.loads(content) if is_json else tomllib.loads(content.decode("utf-8-sig"))
+        spec = (
+            json.loads(path.read_bytes()) if is_json else tomllib.loads(path.read_text("utf-8-sig"))
+        )
     except UnicodeDecodeError as error:
         raise ConvforgeError(f"{path} is not UTF-8 text. Save it as UTF-8.") from error
     except (ValueError, RecursionError) as error:

@@ -14,6 +14,26 @@ from convforge_server.store.workers import Workers
 
 JobRow = sa.Row[*tuple[Any, ...]]
 
+# These run for every job on its way to a worker, and building one takes longer than running it.
+_ROW = sa.select(jobs).where(jobs.c.id == sa.bindparam("id"))
+_EVENTS_AFTER = (
+    sa.select(events)
+    .where(events.c.job_id == sa.bindparam("id"), events.c.number > sa.bindparam("after"))
+    .order_by(events.c.number)
+    .limit(sa.bindparam("limit"))
+)
+_PEERS = sa.select(sa.func.count()).where(
+    jobs.c.type == sa.bindparam("type"), jobs.c.owner == sa.bindparam("owner")
+)
+_RUNNING = _PEERS.where(jobs.c.status == "running", jobs.c.id != sa.bindparam("id"))
+_EARLIER = _PEERS.where(
+    jobs.c.status == "queued",
+    (jobs.c.priority > sa.bindparam("priority"))
+    | (jobs.c.priority == sa.bindparam("priority"))
+    & (jobs.c.queued_at < sa.bindparam("queued_at")),
+)
+_JOBS_AHEAD = sa.select(_RUNNING.scalar_subquery() + _EARLIER.scalar_subquery())
+
 
 class JobQueries:
     def __init__(self, database: sa.Engine, workers: Workers) -> None:
@@ -21,7 +41,7 @@ class JobQueries:
         self._workers = workers
 
     def row(self, job_id: str) -> JobRow:
-        if rows := self._all(sa.select(jobs).where(jobs.c.id == job_id)):
+        if rows := self._all(_ROW, id=job_id):
             return rows[0]
         raise NotFoundError("job_not_found", f"There is no job {job_id!r}.")
 
@@ -60,9 +80,8 @@ class JobQueries:
         return next(iter(self._all(query.limit(1))), None)
 
     def events_after(self, job_id: str, number: int, limit: int) -> list[Event]:
-        later = (events.c.job_id == job_id) & (events.c.number > number)
-        query = sa.select(events).where(later).order_by(events.c.number).limit(limit)
-        return [Event.model_validate(row) for row in self._all(query)]
+        rows = self._all(_EVENTS_AFTER, id=job_id, after=number, limit=limit)
+        return [Event.model_validate(row) for row in rows]
 
     def last_events(self, job_ids: Collection[str]) -> dict[str, int]:
         """The number of each job's latest event. Deleted jobs are left out."""
@@ -82,19 +101,12 @@ class JobQueries:
         return Job.model_validate({**row._asdict(), "history": history, "progress": progress})
 
     def _place_in_line(self, row: JobRow) -> Progress:
-        peers = sa.select(sa.func.count()).where(jobs.c.type == row.type, jobs.c.owner == row.owner)
-        running = peers.where(jobs.c.status == "running", jobs.c.id != row.id)
-        earlier = peers.where(
-            jobs.c.status == "queued",
-            (jobs.c.priority > row.priority)
-            | (jobs.c.priority == row.priority) & (jobs.c.queued_at < row.queued_at),
-        )
-        [(ahead,)] = self._all(sa.select(running.scalar_subquery() + earlier.scalar_subquery()))
+        [(ahead,)] = self._all(_JOBS_AHEAD, **row._asdict())
         waiting = self._workers.why_none_ready(row.type)
         if waiting is None and ahead:
             waiting = "1 job is ahead." if ahead == 1 else f"{ahead:,} jobs are ahead."
         return Progress.model_validate(row.progress | {"jobs_ahead": ahead, "waiting": waiting})
 
-    def _all(self, query: sa.Executable) -> Sequence[JobRow]:
+    def _all(self, query: sa.Executable, **parameters: object) -> Sequence[JobRow]:
         with self._database.connect() as connection:
-            return connection.execute(query).all()
+            return connection.execute(query, parameters).all()

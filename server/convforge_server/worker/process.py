@@ -3,6 +3,7 @@
 It never cleans up. However it ends, its supervisor requeues whatever it had taken.
 """
 
+import gc
 import logging
 import os
 import sys
@@ -43,7 +44,7 @@ def work(orders: Orders) -> NoReturn:
     # CUDA's current context belongs to a thread, so one thread does all the device's work.
     device_thread = ThreadPoolExecutor(max_workers=1)
     kernels = orders.settings.data_dir / "kernels"
-    opening = device_thread.submit(open_device, orders.type, orders.gpu_index)
+    opening = device_thread.submit(open_device, orders.type, orders.gpu_index, cache_dir=kernels)
     datasets = RecentDatasets(orders.settings)
     _warm_up(services, orders.type, datasets)
     try:
@@ -63,6 +64,7 @@ def work(orders: Orders) -> NoReturn:
             os._exit(1)
 
     def on_ready() -> None:
+        gc.freeze()  # or full collections would pause jobs to scan every imported module
         services.workers.update(orders.worker_id, status="ready", device=device.name)
         log.info("%s worker ready: %s", orders.type, device.name)
 

@@ -52,6 +52,7 @@ class Supervisor:
     @contextmanager
     def running(self, device_types: Collection[DeviceType]) -> Iterator[None]:
         """On entry every worker is registered, though it may still be starting."""
+        self._round()  # a killed server may have left jobs running
         rounds = threading.Thread(target=self._keep_watch)
         rounds.start()
         try:
