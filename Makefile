@@ -1,0 +1,40 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+# NVIDIA drivers from 580 on run CUDA 13. Empty where there is no driver.
+DRIVER_EXTRA := $(shell nvidia-smi --query-gpu=driver_version --format=csv,noheader 2>/dev/null \
+	| awk 'NR == 1 && /^[0-9]/ { print ($$1 + 0 >= 580 ? "cuda13" : "cuda12") }')
+# The tests compile every kernel, which takes a CUDA extra but no GPU.
+TEST_EXTRA := $(or $(DRIVER_EXTRA),$(if $(filter Linux,$(shell uname)),cuda13))
+CUDA_SOURCES := $(shell find engine tests -name '*.cu' -o -name '*.cuh')
+
+.PHONY: demo test lint format
+
+demo: .venv/demo-installed
+	$(BIN)/convforge train digits --local
+
+test: lint
+	$(BIN)/pytest
+
+lint: .venv/test-installed
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/clang-format --dry-run -Werror $(CUDA_SOURCES)
+	$(BIN)/lint-imports --no-cache
+	$(BIN)/mypy
+
+format: .venv/test-installed
+	$(BIN)/ruff check --fix-only
+	$(BIN)/ruff format
+	$(BIN)/clang-format -i $(CUDA_SOURCES)
+
+$(BIN)/pip:
+	$(PYTHON) -m venv .venv
+
+.venv/demo-installed: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install --quiet --editable ".[server$(DRIVER_EXTRA:%=,%)]"
+	@touch $@
+
+.venv/test-installed: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install --quiet --editable ".[server,dev$(TEST_EXTRA:%=,%)]"
+	@touch $@

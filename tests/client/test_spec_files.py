@@ -1,0 +1,48 @@
+import pytest
+
+from convforge_client import ConvforgeError
+from convforge_client.cli.spec import build_request
+
+TOML = """# my job
+dataset = "digits"
+name = "café"
+
+[optimizer]
+name = "sgd"
+"""
+JSON = '{\n"dataset": "digits", "name": "café", "optimizer": {"name": "sgd"}\n}\n'
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "encoding"),
+    [
+        ("job.toml", TOML, "utf-8"),
+        ("job.toml", TOML, "utf-8-sig"),
+        ("job.JSON", JSON, "utf-8-sig"),
+        ("job.json", JSON, "utf-16"),
+    ],
+)
+@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
+def test_a_file_is_read_as_editors_save_it_and_options_win(tmp_path, name, text, encoding, newline):
+    (tmp_path / name).write_text(text, encoding, newline=newline)
+    assert build_request(tmp_path / name, 0.5, dataset="mnist", name=None) == {
+        "dataset": "mnist",
+        "name": "café",
+        "optimizer": {"name": "sgd", "learning_rate": 0.5},
+    }
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "words"),
+    [
+        ("job.toml", b"epochs = 3\ndataset = digits", "line 2"),
+        ("job.toml", TOML.encode("utf-16"), "Save it as UTF-8"),
+        ("job.txt", JSON.encode(), "end in .json"),
+        ("job.json", b'{\n"epochs": 3,}', "line 2"),
+        ("job.json", b"[]", "one object"),
+    ],
+)
+def test_an_unreadable_file_is_refused_with_its_cause(tmp_path, name, content, words):
+    (tmp_path / name).write_bytes(content)
+    with pytest.raises(ConvforgeError, match=words):
+        build_request(tmp_path / name, None)

@@ -1,0 +1,45 @@
+import os
+from pathlib import Path
+
+import pytest
+
+from tests.live_server import LiveServer
+
+
+@pytest.fixture(scope="session")
+def test_files():
+    """A folder of real datasets, too large to commit, with MNIST in `data/mnist/`."""
+    if not os.environ.get("CONVFORGE_TEST_FILES"):
+        pytest.skip("CONVFORGE_TEST_FILES is not set")
+    return Path(os.environ["CONVFORGE_TEST_FILES"]).resolve(strict=True)
+
+
+@pytest.fixture(scope="session")
+def _shared_server(tmp_path_factory):
+    datasets = tmp_path_factory.mktemp("datasets")
+    # So that no test downloads anything, these two fail to load.
+    for name in ("mnist", "fashion-mnist"):
+        (datasets / name).mkdir()
+        (datasets / name / "train-images-idx3-ubyte").write_bytes(b"damaged")
+    with LiveServer(tmp_path_factory.mktemp("data"), CONVFORGE_DATASET_DIR=datasets) as server:
+        yield server
+
+
+@pytest.fixture
+def server(_shared_server):
+    """A real server with one CPU worker. Each test finds it without any job."""
+    yield _shared_server
+    for job in list(_shared_server.client.jobs()):
+        if job.status in ("queued", "running"):
+            _shared_server.http.post(f"/jobs/{job.id}/cancel")
+        job.delete()
+
+
+@pytest.fixture
+def client(server):
+    return server.client
+
+
+@pytest.fixture
+def http(server):
+    return server.http

@@ -1,0 +1,74 @@
+"""Runs the real server and the real CLI as processes, and waits for what they do."""
+
+import os
+import subprocess
+import sys
+import time
+
+import httpx
+
+from convforge_client import Client, Epoch
+
+QUICK = {"type": "cpu", "model": [{"type": "dense", "units": 16}], "epochs": 3, "batch_size": 128}
+ENDLESS = QUICK | {"epochs": 10_000, "batch_size": 8}
+CLI = [sys.executable, "-m", "convforge_client"]
+SERVER = [sys.executable, "-m", "convforge_server"]
+
+
+def environment(**settings):
+    """Ours, less the developer's own settings and any GPU."""
+    inherited = {k: v for k, v in os.environ.items() if not k.startswith("CONVFORGE_")}
+    return inherited | {"CUDA_VISIBLE_DEVICES": ""} | {k: str(v) for k, v in settings.items()}
+
+
+def run(*command, **settings):
+    env = environment(**settings)
+    done = subprocess.run(list(map(str, command)), env=env, capture_output=True, text=True)
+    assert "Traceback" not in done.stdout + done.stderr
+    return done
+
+
+def until(condition, seconds=60):
+    """Returns the condition's first true value."""
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "waited too long"
+        time.sleep(0.02)
+    return value
+
+
+def under_way(job):
+    """Returns the job once it has finished an epoch."""
+    next(event for event in job.events() if isinstance(event, Epoch))
+    return job
+
+
+class LiveServer:
+    def __init__(self, data_dir, command="run", port=0, **settings):
+        self.data_dir = data_dir
+        self.process = subprocess.Popen(
+            [*SERVER, command, f"--port={port}", f"--data-dir={data_dir}", "--attached"],
+            env=environment(**settings),
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            text=True,
+        )
+        self.url = self.process.stdout.readline().split()[-1]
+        self.port = httpx.URL(self.url).port
+        self.client = Client(self.url)
+        self.http = httpx.Client(base_url=self.url, timeout=60, trust_env=False)
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.client.close()
+        self.http.close()
+        self.process.communicate(timeout=30)
+
+    def ready_worker(self):
+        def find():
+            ready = (worker for worker in self.client.workers() if worker.status == "ready")
+            return next(ready, None)
+
+        return until(find)
