@@ -1,6 +1,7 @@
 """Finds and opens the hardware. CuPy is imported only when a GPU is asked for."""
 
 from importlib.util import find_spec
+from pathlib import Path
 from typing import Literal
 
 from convforge_engine.backend import Device
@@ -21,7 +22,10 @@ def usable_gpus() -> list[int]:
     return usable_gpus()
 
 
-def open_device(device_type: DeviceType, gpu_index: int = 0) -> Device:
+def open_device(
+    device_type: DeviceType, gpu_index: int = 0, cache_dir: Path | None = None
+) -> Device:
+    """`cache_dir` keeps compiled kernels for later processes."""
     if device_type == "cpu":
         from convforge_engine.cpu.device import Cpu
 
@@ -29,4 +33,4 @@ def open_device(device_type: DeviceType, gpu_index: int = 0) -> Device:
     usable_gpus()
     from convforge_engine.cuda.device import Gpu
 
-    return Gpu(gpu_index)
+    return Gpu(gpu_index, cache_dir)

@@ -33,7 +33,7 @@ def _mix(bits: Bits) -> Bits:
     """MurmurHash3's finaliser."""
     bits = (bits ^ (bits >> 16)) * np.uint32(0x85EBCA6B)
     bits = (bits ^ (bits >> 13)) * np.uint32(0xC2B2AE35)
-    return bits ^ (bits >> 16)
+    return np.asarray(bits ^ (bits >> 16), np.uint32)
 
 
 def uniform(key: ArrayLike, counter: ArrayLike) -> NDArray[np.float32]:
@@ -52,7 +52,7 @@ def shuffled(key: ArrayLike, positions: ArrayLike, count: int) -> Bits:
     items = np.array(positions, np.uint32)
     pending = np.arange(len(items))
     while len(pending):
-        left, right = items[pending] >> half, items[pending] & mask
+        left, right = np.divmod(items[pending], mask + 1)
         for round_key in round_keys:
             left, right = right, (left + draw(round_key, right)) & mask
         items[pending] = left << half | right

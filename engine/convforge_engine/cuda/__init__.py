@@ -1,1 +1,1 @@
-"""The GPU back end. Only `device` and `trainer` import CuPy; planning needs no GPU."""
+"""The GPU back end. Only `device` imports CuPy; planning and compiling need no GPU."""

@@ -3,6 +3,7 @@
 from cuda.bindings import driver, nvrtc
 
 from convforge_engine.cuda.calls import checked
+from convforge_engine.cuda.target import Target
 from convforge_engine.errors import GpuFaultError, GpuUnusableError
 
 OLDEST_CAPABILITY = 75
@@ -23,17 +24,22 @@ def usable_gpus() -> list[int]:
             "is installed. Update the driver, or install the extra that fits it."
         )
     indexes = range(checked(driver.cuDeviceGetCount()))
-    if usable := [index for index in indexes if capability(index) >= OLDEST_CAPABILITY]:
+    if usable := [index for index in indexes if target_of(index).capability >= OLDEST_CAPABILITY]:
         return usable
     raise GpuUnusableError("The GPU is too old: compute capability 7.5 (Turing) is the least.")
 
 
-def capability(index: int) -> int:
-    """Such as 90 for compute capability 9.0."""
-    major = attribute(index, "COMPUTE_CAPABILITY_MAJOR")
-    return 10 * major + attribute(index, "COMPUTE_CAPABILITY_MINOR")
+def target_of(index: int) -> Target:
+    checked(driver.cuInit(0))
 
+    def attribute(name: str) -> int:
+        key = driver.CUdevice_attribute[f"CU_DEVICE_ATTRIBUTE_{name}"]
+        return int(checked(driver.cuDeviceGetAttribute(key, checked(driver.cuDeviceGet(index)))))
 
-def attribute(index: int, name: str) -> int:
-    key = driver.CUdevice_attribute[f"CU_DEVICE_ATTRIBUTE_{name}"]
-    return int(checked(driver.cuDeviceGetAttribute(key, checked(driver.cuDeviceGet(index)))))
+    capability = 10 * attribute("COMPUTE_CAPABILITY_MAJOR") + attribute("COMPUTE_CAPABILITY_MINOR")
+    return Target(
+        architecture="sm_90a" if capability == 90 else f"sm_{capability}",
+        capability=capability,
+        multiprocessors=attribute("MULTIPROCESSOR_COUNT"),
+        shared_bytes=attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN"),
+    )

@@ -1,0 +1,88 @@
+"""Lists the tilings that are worth comparing for a convolution."""
+
+from dataclasses import replace
+from typing import TypeVar
+
+import numpy as np
+
+from convforge_engine.cuda.geometry import Convolution, divide_up
+from convforge_engine.cuda.target import Target
+from convforge_engine.cuda.tiles import MAX_WARPS, ConvolutionTiling, GradientTiling, Tiling
+
+T = TypeVar("T", bound=Tiling)
+
+MAX_CELL_HEIGHT = 16
+MAX_TILE_PIXELS = 2048
+SIZES = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 128, 256)
+
+
+def convolution_candidates(convolution: Convolution, target: Target) -> ConvolutionTiling:
+    tiling = ConvolutionTiling(convolution, target, cell_width=convolution.output_pool)
+    tiling = _vary_cells(tiling, unit=convolution.output_pool, matrix_cells=8)
+    tiling = tiling.vary("cell_tiles", (1, 2, 3, 4))
+    tiling = tiling.pick(tiling.cell_warps * tiling.cell_tiles == divide_up(tiling.cells.count, 8))
+    tiling = _vary_channels(tiling.pick(tiling.cell_warps <= MAX_WARPS))
+    # A chunk has at least 8 products of depth, if the input has them.
+    groups = convolution.input.groups
+    chunks = [size for size in _even_parts(groups) if size >= min(groups, 16 // convolution.taps)]
+    tiling = tiling.vary("groups", chunks)
+    return _vary_blocks(tiling, shares=(1, 2, 4))
+
+
+def gradient_candidates(convolution: Convolution, target: Target) -> GradientTiling:
+    tiling = GradientTiling(convolution, target, cell_width=convolution.output_pool)
+    tiling = _vary_channels(_vary_cells(tiling, unit=1, matrix_cells=16))
+    tiling = tiling.vary("groups", _even_parts(convolution.input.groups, 16))
+    tiling = tiling.vary("warp_items", (1, 2, 3, 4, 5))
+    idle = tiling.item_warps * tiling.warp_items - tiling.items
+    tiling = tiling.pick((8 * idle <= tiling.items) & (tiling.warps <= MAX_WARPS))
+    return _vary_blocks(tiling, shares=(0.25, 0.5, 1, 2))
+
+
+def _even_parts(total: int, largest: int = 256) -> set[int]:
+    """Sizes that cut `total` into nearly equal parts."""
+    powers = (2**exponent for exponent in range(largest.bit_length()))
+    sizes = {divide_up(total, divide_up(total, power)) for power in powers}
+    return sizes | {size + size % 2 for size in sizes if 1 < size < total}
+
+
+def _vary_cells(tiling: T, unit: int, matrix_cells: int) -> T:
+    """Cells are a whole number of `unit` pixels high."""
+    convolution = tiling.convolution
+    units, images = convolution.height // unit, convolution.output.images
+    heights = {unit * divide_up(units, parts) for parts in range(1, units + 1)}
+    tiling = tiling.vary("cell_height", (size for size in heights if size <= MAX_CELL_HEIGHT))
+    tiling = tiling.vary("tile_rows", range(1, 17))
+    rows = divide_up(convolution.height, tiling.cell_height)
+    tiling = tiling.pick(tiling.tile_rows == divide_up(rows, tiling.cells.tiles_down))
+    across = convolution.width // tiling.cell_width
+    widths = (size for size in _even_parts(across, 64) if size >= min(across, 16 // unit**2))
+    tiling = tiling.vary("tile_columns", widths)
+    tiling = tiling.vary("tile_images", (min(size, images) for size in SIZES))
+
+    cells = tiling.cells
+    pixels = cells.count * cells.height * cells.width
+    sound = cells.aligned(max(convolution.input_pool, convolution.output_pool))
+    sound &= (pixels <= MAX_TILE_PIXELS) & ((cells.images == 1) | (cells.tiles_down <= 2))
+    padded = divide_up(cells.count, matrix_cells) * matrix_cells * cells.height * cells.tiles
+    # The shortest cells always stay, so that some tiling fits the smallest GPU.
+    lean = (padded <= 1.35 * padded[sound].min()) | (cells.tiles * cells.images == images)
+    return tiling.pick(sound & (lean | ((cells.height == unit) & (cells.count <= matrix_cells))))
+
+
+def _vary_channels(tiling: T) -> T:
+    needed = divide_up(tiling.convolution.output.groups, 2)
+    tiling = tiling.vary("channel_tiles", (1, 2, 3, 4)).vary("channel_warps", (1, 2, 3, 4))
+    in_block = tiling.channel_tiles * tiling.channel_warps
+    covered = divide_up(needed, in_block) * in_block
+    return tiling.pick((covered <= 1.2 * needed) & (tiling.sums <= 36))
+
+
+def _vary_blocks(tiling: T, shares: tuple[float, ...]) -> T:
+    """Tries teams of warps, and grids of about `shares` blocks a multiprocessor."""
+    tiling = replace(tiling, workers=tiling.cells.tiles).fitting()
+    tiling = tiling.vary("depth_warps", (1, 2, 3, 4, 6, 8, 16))
+    tiling = tiling.pick((tiling.depth_warps <= tiling.steps) & (tiling.warps <= MAX_WARPS))
+    tiling = tiling.vary("workers", (int(s * tiling.target.multiprocessors) for s in shares))
+    rounds = divide_up(tiling.cells.tiles, np.maximum(1, tiling.workers // tiling.slices))
+    return replace(tiling, workers=divide_up(tiling.cells.tiles, rounds)).fitting()

@@ -1,0 +1,186 @@
+"""Convolutions as the kernels see them, and how patches lie in shared memory.
+
+kernels/types.cuh explains maps and groups, and kernels/patch.cuh cells, tiles and patches.
+"""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from convforge_engine.network import Layer
+
+# An int, or an array with one for each candidate tiling: the same formulas serve both.
+Count = Any
+
+VECTOR_BYTES = 16
+
+
+def divide_up(total: Count, part: Count) -> Count:
+    return (total + part - 1) // part
+
+
+def groups_of(channels: int) -> int:
+    return int(divide_up(channels, 8))
+
+
+@dataclass(frozen=True)
+class Map:
+    images: int
+    groups: int
+    height: int = 1
+    width: int = 1
+
+    @property
+    def vectors(self) -> int:
+        return self.images * self.groups * self.height * self.width
+
+    def flattened(self) -> "Map":
+        return Map(self.images, self.groups * self.height * self.width)
+
+
+@dataclass(frozen=True)
+class Convolution:
+    """Either map may be stored pooled; the filter slides over their unpooled sizes."""
+
+    input: Map
+    output: Map
+    filter_height: int = 1
+    filter_width: int = 1
+    padding_top: int = 0
+    padding_left: int = 0
+    input_pool: int = 1
+    output_pool: int = 1
+
+    @classmethod
+    def of(cls, layer: Layer, source: Map | None, images: int) -> "Convolution":
+        """The forward pass. With no source map, the input is what gather.cu folds together."""
+        height, width, filters = layer.output
+        output = Map(images, groups_of(filters), height, width)
+        kernel, padding, pool = layer.kernel, layer.padding, layer.pool
+        if source is None:
+            groups = groups_of(kernel * layer.input.channels)
+            folded = Map(images, groups, layer.input.height, layer.unpooled.width)
+            return cls(folded, output, kernel, 1, padding, 0, output_pool=pool)
+        if layer.input[:2] != (source.height, source.width):
+            source = source.flattened()
+        return cls(source, output, kernel, kernel, padding, padding, output_pool=pool)
+
+    def reversed(self) -> "Convolution":
+        """From the gradient at the output to the gradient at the input."""
+        return replace(
+            self,
+            input=self.output,
+            output=self.input,
+            padding_top=self.filter_height - 1 - self.padding_top,
+            padding_left=self.filter_width - 1 - self.padding_left,
+            input_pool=self.output_pool,
+            output_pool=self.input_pool,
+        )
+
+    def output_as_input(self) -> "Convolution":
+        """A 1x1 convolution that reads this one's output: its patch is a tile with no halo."""
+        return Convolution(
+            self.output, self.output, input_pool=self.output_pool, output_pool=self.output_pool
+        )
+
+    @property
+    def height(self) -> int:
+        return self.output.height * self.output_pool
+
+    @property
+    def width(self) -> int:
+        return self.output.width * self.output_pool
+
+    @property
+    def taps(self) -> int:
+        return self.filter_height * self.filter_width
+
+    @property
+    def weight_count(self) -> int:
+        return 64 * self.output.groups * self.taps * self.input.groups
+
+    @property
+    def parameter_count(self) -> int:
+        return self.weight_count + 8 * self.output.groups
+
+
+@dataclass(frozen=True)
+class Cells:
+    convolution: Convolution
+    height: Count  # of a cell, in pixels
+    width: Count
+    images: Count  # of a tile, in cells
+    rows: Count
+    columns: Count
+
+    @cached_property
+    def count(self) -> Count:
+        return self.images * self.rows * self.columns
+
+    @cached_property
+    def tiles_down(self) -> Count:
+        return divide_up(self.convolution.height, self.rows * self.height)
+
+    @cached_property
+    def tiles_across(self) -> Count:
+        return divide_up(self.convolution.width, self.columns * self.width)
+
+    @cached_property
+    def tiles(self) -> Count:
+        batches = divide_up(self.convolution.output.images, self.images)
+        return batches * self.tiles_down * self.tiles_across
+
+    def aligned(self, pool: int) -> Count:
+        """Whether every tile starts on the edge of a pooling window."""
+        down = (self.tiles_down == 1) | (self.rows * self.height % pool == 0)
+        return down & ((self.tiles_across == 1) | (self.columns * self.width % pool == 0))
+
+
+class Patch:
+    """What one tile reads of a convolution's input, for `groups` of its channels.
+
+    From the outside in, it is laid out by image, row of cells, row within those, group, column
+    within a cell, and column of cells. Strides are in vectors.
+    """
+
+    def __init__(self, convolution: Convolution, cells: Cells, groups: Count) -> None:
+        self.groups = groups
+        self.pool = pool = convolution.input_pool
+
+        # If one cell spans the image's height, all cells have padding in the same rows.
+        spans = cells.height >= convolution.height
+        reach = cells.height + convolution.filter_height - 1
+        self.skipped_rows = spans * convolution.padding_top
+        live = np.minimum(reach - self.skipped_rows, convolution.input.height * pool)
+        self.cell_rows = np.where(spans, live, reach)
+        self.rows = (cells.rows - 1) * cells.height + self.cell_rows
+        self.columns = cells.columns * cells.width + convolution.filter_width - 1
+
+        top = self.skipped_rows - convolution.padding_top
+        self.first_window_row, self.row_skew = top // pool, top % pool
+        self.first_window_column, self.column_skew = divmod(-convolution.padding_left, pool)
+        self.window_rows = divide_up(self.row_skew + self.rows, pool)
+        self.window_columns = divide_up(self.column_skew + self.columns, pool)
+        self.windows = cells.images * groups * self.window_rows * self.window_columns
+
+        self.phase_stride = divide_up(self.columns, cells.width)
+        self.row_stride = groups * cells.width * self.phase_stride
+        self.cell_row_stride = _congruent(cells.height * self.row_stride, cells.columns)
+        whole, rest = np.divmod(self.rows, cells.height)
+        image = whole * self.cell_row_stride + rest * self.row_stride
+        self.image_stride = _congruent(image, cells.rows * cells.columns)
+        self.vectors = cells.images * self.image_stride
+
+        # How many pairs of an input row and a filter row a cell multiplies.
+        first_rows = (self.skipped_rows - row for row in range(convolution.filter_height))
+        self.row_products = sum(
+            np.maximum(0, np.minimum(first + self.cell_rows, cells.height) - np.maximum(first, 0))
+            for first in first_rows
+        )
+
+
+def _congruent(least: Count, cells: Count) -> Count:
+    """A stride that steps through the 8 banks of vectors as if these cells lay side by side."""
+    return least + ((cells - least) & 7)

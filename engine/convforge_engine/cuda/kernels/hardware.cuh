@@ -1,0 +1,149 @@
+// Every instruction that C++ cannot spell, and every difference between GPU generations.
+//
+// Target::capability selects the instructions; it may be older than the GPU that runs them.
+#pragma once
+#include <types.cuh>
+
+extern __shared__ Vector shared_memory[];
+
+// From Hopper on, a kernel starts while those before it in the stream still run. Until it has
+// waited, it may touch only what they leave alone.
+__device__ inline void wait_for_earlier_kernels() {
+  if constexpr (Target::capability >= 90) asm volatile("griddepcontrol.wait;" ::: "memory");
+}
+
+__device__ inline void let_next_kernel_start() {
+  if constexpr (Target::capability >= 90) asm volatile("griddepcontrol.launch_dependents;");
+}
+
+// Reads past this multiprocessor's cache, which may be stale until the kernel has waited.
+template <class T>
+__device__ inline T load_fresh(const T* source) {
+  T value;
+  unsigned* words = reinterpret_cast<unsigned*>(&value);
+  if constexpr (alignof(T) == 16) {
+    asm volatile("ld.global.cg.v4.b32 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
+                 : "l"(source));
+  } else if constexpr (alignof(T) == 8) {
+    asm volatile("ld.global.cg.v2.b32 {%0, %1}, [%2];"
+                 : "=r"(words[0]), "=r"(words[1])
+                 : "l"(source));
+  } else {
+#pragma unroll
+    for (int i = 0; i < sizeof(T) / 4; ++i) {
+      asm volatile("ld.global.cg.b32 %0, [%1];"
+                   : "=r"(words[i])
+                   : "l"(reinterpret_cast<const unsigned*>(source) + i));
+    }
+  }
+  return value;
+}
+
+__device__ inline unsigned shared_address(const Vector* pointer) {
+  return static_cast<unsigned>(__cvta_generic_to_shared(pointer));
+}
+
+// Starts copying source[index] to shared memory, or zeros if it is not `present`.
+__device__ inline void start_copy(Vector* target, const Vector* source, int index, bool present) {
+  if constexpr (Target::capability >= 80) {
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(target)),
+                 "l"(source + (present ? index : 0)), "r"(present ? 16 : 0)
+                 : "memory");
+  } else {
+    *target = present ? source[index] : Vector{};
+  }
+}
+
+__device__ inline void wait_for_copies() {
+  if constexpr (Target::capability >= 80) asm volatile("cp.async.wait_all;" ::: "memory");
+}
+
+// Loads COUNT 8x8 matrices. Lanes 8m to 8m + 7 each point at a row of matrix m. Lane l receives
+// columns 2 (l % 4) and the next of row l / 4, of each matrix or of its transpose.
+template <bool TRANSPOSED, int COUNT>
+__device__ inline void load_matrices(HalfPair (&to)[COUNT], const Vector* row) {
+#define LOAD_MATRICES(shape, registers, address, ...)                                       \
+  if constexpr (TRANSPOSED) {                                                               \
+    asm volatile("ldmatrix.sync.aligned.m8n8.trans." shape ".shared.b16 " registers address \
+                 : __VA_ARGS__                                                              \
+                 : "r"(shared_address(row))                                                 \
+                 : "memory");                                                               \
+  } else {                                                                                  \
+    asm volatile("ldmatrix.sync.aligned.m8n8." shape ".shared.b16 " registers address       \
+                 : __VA_ARGS__                                                              \
+                 : "r"(shared_address(row))                                                 \
+                 : "memory");                                                               \
+  }
+  if constexpr (COUNT == 1) {
+    LOAD_MATRICES("x1", "{%0}", ", [%1];", "=r"(to[0]))
+  } else if constexpr (COUNT == 2) {
+    LOAD_MATRICES("x2", "{%0, %1}", ", [%2];", "=r"(to[0]), "=r"(to[1]))
+  } else {
+    LOAD_MATRICES("x4", "{%0, %1, %2, %3}", ", [%4];", "=r"(to[0]), "=r"(to[1]), "=r"(to[2]),
+                  "=r"(to[3]))
+  }
+#undef LOAD_MATRICES
+}
+
+// The transpose of an 8x8 matrix that the warp holds as load_matrices leaves it.
+__device__ inline HalfPair transposed(HalfPair matrix) {
+  asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(matrix));
+  return matrix;
+}
+
+// sums[16x8] += left[16 x 8 DEPTH] * transpose(right[8 x 8 DEPTH]), on the tensor cores.
+// `left` holds its upper then its lower matrix for each 8 of depth.
+template <int DEPTH>
+__device__ inline void multiply_add(Sums& sums, const HalfPair (&left)[2 * DEPTH],
+                                    const HalfPair (&right)[DEPTH]) {
+  float* to = sums.values;
+  if constexpr (DEPTH == 2 && Target::capability >= 80) {
+    asm("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 "
+        "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+        : "+f"(to[0]), "+f"(to[1]), "+f"(to[2]), "+f"(to[3])
+        : "r"(left[0]), "r"(left[1]), "r"(left[2]), "r"(left[3]), "r"(right[0]), "r"(right[1]));
+  } else {
+#pragma unroll
+    for (int i = 0; i < DEPTH; ++i) {
+      asm("mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32 "
+          "{%0, %1, %2, %3}, {%4, %5}, {%6}, {%0, %1, %2, %3};"
+          : "+f"(to[0]), "+f"(to[1]), "+f"(to[2]), "+f"(to[3])
+          : "r"(left[2 * i]), "r"(left[2 * i + 1]), "r"(right[i]));
+    }
+  }
+}
+
+__device__ inline unsigned short to_half(float value) {
+  unsigned short half;
+  asm("cvt.rn.f16.f32 %0, %1;" : "=h"(half) : "f"(value));
+  return half;
+}
+
+__device__ inline float from_half(unsigned short half) {
+  float value;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(half));
+  return value;
+}
+
+__device__ inline HalfPair to_half_pair(float first, float second) {
+  if constexpr (Target::capability >= 80) {
+    HalfPair pair;
+    asm("cvt.rn.f16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(first), "f"(second));
+    return pair;
+  } else {
+    return to_half(first) | static_cast<unsigned>(to_half(second)) << 16;
+  }
+}
+
+// Each hex digit of `selector` picks a byte of `bytes`; adding 8 spreads its top bit instead.
+__device__ inline unsigned pick_bytes(unsigned bytes, unsigned selector) {
+  asm("prmt.b32 %0, %0, 0, %1;" : "+r"(bytes) : "r"(selector));
+  return bytes;
+}
+
+// Knowing the bound lets the compiler drop range checks and shorten divisions.
+__device__ inline unsigned thread_index() {
+  __builtin_assume(threadIdx.x < Block::threads);
+  return threadIdx.x;
+}

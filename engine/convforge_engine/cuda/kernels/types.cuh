@@ -1,0 +1,51 @@
+// Data as the kernels see it.
+//
+// A map of activations or gradients is fp16, laid out [image][group][row][column][8], where a
+// group is 8 channels. A dense layer's map has one row and one column. Unused channels are zero.
+#pragma once
+
+using HalfPair = unsigned;  // two fp16 values, the first in the low bits
+
+// One group of one pixel: the unit of every copy, and one row of a tensor-core matrix.
+struct alignas(16) Vector {
+  HalfPair pairs[4];
+};
+
+// For each channel of a pooled Vector, a byte: which place of the window won, in row-major order.
+struct alignas(8) Places {
+  unsigned quads[2];
+};
+constexpr unsigned NO_PLACE = 0x7f;  // the activation was zero, so no gradient flows back
+
+// A warp's 16x8 tile of sums. Lane l has columns 2 (l % 4) and the next, of rows l / 4 and
+// l / 4 + 8, in row-major order.
+struct alignas(16) Sums {
+  float values[4];
+};
+
+// A row of the table in schedule.py.
+struct Step {
+  unsigned position;
+  unsigned order_key;
+  unsigned noise_key;
+  float learning_rate;
+  float first_correction;
+  float second_correction;
+};
+
+// What differs between jobs that run the same kernels; packed by trainer.py.
+struct Recipe {
+  float momentum;
+  float beta2;
+  float weight_decay;
+  float epsilon;
+  float label_smoothing;
+  float inverse_batch_size;
+  int nesterov;
+  int shift;
+  int flip;
+};
+
+__device__ constexpr int divide_up(int total, int part) {
+  return (total + part - 1) / part;
+}

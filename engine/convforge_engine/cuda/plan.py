@@ -1,0 +1,175 @@
+"""The launches of one training step or one evaluation batch, and the buffers they need."""
+
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from convforge_engine.cuda.geometry import VECTOR_BYTES, divide_up
+from convforge_engine.cuda.kernel import Kernel, Order
+from convforge_engine.cuda.layout import ParameterLayout, convolutions_of
+from convforge_engine.cuda.operations import UPDATE_THREADS, Operations
+from convforge_engine.network import Network
+
+FOLLOWS = Order(releases_early=True)
+BESIDE = Order(beside=True, releases_early=True)
+PARTIALS_A_THREAD = 8
+
+
+class Pointer(NamedTuple):
+    """A kernel's argument. The trainer binds `step`, `batch`, `labels` and the like anew for
+    each step; other buffers are the job's or the plan's."""
+
+    buffer: str
+    offset: int = 0  # bytes
+
+
+@dataclass(frozen=True)
+class Launch:
+    label: str
+    kernel: Kernel
+    arguments: tuple[Pointer | None, ...]
+
+
+def _launch(label: str, kernel: Kernel, *arguments: str | Pointer | None) -> Launch:
+    pointers = (Pointer(each) if isinstance(each, str) else each for each in arguments)
+    return Launch(label, kernel, tuple(pointers))
+
+
+class Plan:
+    """Runs `start` once, then `step` for each batch."""
+
+    def __init__(
+        self, operations: Operations, network: Network, layout: ParameterLayout, images: int
+    ) -> None:
+        self.operations = operations
+        self.network = network
+        self.layout = layout
+        self.images = images
+        self.convolutions = convolutions_of(network, images)
+        self.last = len(network.layers) - 1
+        self.buffers: dict[str, int] = {}  # sizes in bytes
+        for parity in "01":
+            self.buffers[f"batch{parity}"] = VECTOR_BYTES * self.convolutions[0].input.vectors
+            self.buffers[f"labels{parity}"] = 4 * images
+        self.step: list[Launch] = []
+
+    def gather(self, training: bool, order: Order) -> Launch:
+        """Makes the next step's batch."""
+        kernel = self.operations.gather(self.network, self.convolutions[0], training, order)
+        sources = "next_step", "recipe", "channels", "split_size", "images", "image_labels"
+        return _launch("gather", kernel, *sources, "next_batch", "next_labels")
+
+    def _map(self, kind: str, index: int, bytes_per_vector: int = VECTOR_BYTES) -> str:
+        """The buffer for a layer's `output`, or for the `gradient` or `places` there."""
+        name = f"{kind}{index}"
+        self.buffers[name] = bytes_per_vector * self.convolutions[index].output.vectors
+        return name
+
+    def _input(self, index: int) -> str:
+        return self._map("output", index - 1) if index else "batch"
+
+    def _places(self, index: int) -> str | None:
+        return self._map("places", index, 8) if self.network.layers[index].pool > 1 else None
+
+    def _weights(self, index: int) -> Pointer:
+        return Pointer("weights", 2 * self.layout.starts[index])
+
+    def _biases(self, index: int) -> Pointer:
+        start = self.layout.starts[index] + self.convolutions[index].weight_count
+        return Pointer("parameters", 4 * start)
+
+    def _forward_pass(self, training: bool) -> list[Launch]:
+        hidden = [self._forward(index, training) for index in range(self.last)]
+        order = replace(FOLLOWS, weights_ready=self.last > 0)
+        scores = "losses", None if training else "predictions"
+        gradient = self._map("gradient", self.last) if training else None
+        if kernel := self.operations.classify(self.network, self.convolutions[-1], training, order):
+            back = self._map("gradient", self.last - 1) if training and self.last else None
+            layer = self._input(self.last), self._weights(self.last), self._biases(self.last)
+            arguments = "step", "recipe", "labels", *layer, gradient, back, *scores
+            return [*hidden, _launch("classify", kernel, *arguments)]
+        kernel = self.operations.softmax(self.network, self.images, training, FOLLOWS)
+        logits = self._map("output", self.last)
+        softmax = _launch("softmax", kernel, "step", "recipe", "labels", logits, gradient, *scores)
+        return [*hidden, self._forward(self.last, training), softmax]
+
+    def _forward(self, index: int, training: bool) -> Launch:
+        layer, order = self.network.layers[index], replace(FOLLOWS, weights_ready=index > 0)
+        kernel = self.operations.forward(self.convolutions[index], layer, index, training, order)
+        inputs = "step", self._input(index), self._weights(index), self._biases(index)
+        outputs = self._map("output", index), self._places(index) if training else None
+        return _launch(f"{layer.name} forward", kernel, *inputs, *outputs)
+
+
+class EvaluationPlan(Plan):
+    def __init__(
+        self, operations: Operations, network: Network, layout: ParameterLayout, images: int
+    ) -> None:
+        super().__init__(operations, network, layout, images)
+        self.start = self.gather(training=False, order=BESIDE)
+        self.step = [*self._forward_pass(training=False), self.start]
+
+
+class TrainingPlan(Plan):
+    """The chain of input gradients is the critical path; other work runs beside it."""
+
+    def __init__(
+        self,
+        operations: Operations,
+        network: Network,
+        layout: ParameterLayout,
+        images: int,
+        adamw: bool,
+    ) -> None:
+        super().__init__(operations, network, layout, images)
+        self.partials: dict[int, tuple[int, int]] = {}  # by layer: the first float, and how many
+        self.buffers["partials"] = 0
+        self.start = self.gather(training=True, order=BESIDE)
+        self.step = [*self._forward_pass(training=True)]
+        fused = self.step[-1].label == "classify"
+        self.step.append(self.start)
+        waiting = []
+        for index in range(self.last, 0, -1):
+            waiting.append(index)
+            if index < self.last or not fused:
+                self.step.append(self._input_gradient(index))
+                self.step += [self._weight_gradient(each, BESIDE) for each in waiting]
+                waiting.clear()
+        self.step.append(self._weight_gradient(0, FOLLOWS))
+        self.step += [self._weight_gradient(each, BESIDE) for each in waiting]
+        self.tasks = self._update_tasks()
+        self.buffers["tasks"] = self.tasks.nbytes
+        kernel = operations.update(len(self.tasks), adamw, FOLLOWS)
+        state = "parameters", "first_moment", "second_moment", "weights"
+        self.step.append(_launch("update", kernel, "step", "recipe", "tasks", "partials", *state))
+
+    def _input_gradient(self, index: int) -> Launch:
+        source, layer = self.network.layers[index - 1 : index + 1]
+        kernel = self.operations.input_gradient(self.convolutions[index], source, FOLLOWS)
+        inputs = self._map("gradient", index), self._places(index), self._weights(index)
+        outputs = self._input(index), self._map("gradient", index - 1)
+        return _launch(f"{layer.name} input gradient", kernel, *inputs, *outputs)
+
+    def _weight_gradient(self, index: int, order: Order) -> Launch:
+        convolution = self.convolutions[index]
+        kernel = self.operations.weight_gradient(convolution, order)
+        partials = Pointer("partials", self.buffers["partials"])
+        self.partials[index] = partials.offset // 4, kernel.block.count_x
+        self.buffers["partials"] += 4 * kernel.block.count_x * convolution.parameter_count
+        inputs = self._input(index), self._map("gradient", index), self._places(index)
+        label = f"{self.network.layers[index].name} weight gradient"
+        return _launch(label, kernel, *inputs, partials)
+
+    def _update_tasks(self) -> NDArray[np.int32]:
+        """A row for each block, laid out as `Task` in kernels/update.cu."""
+        tasks = []
+        for index, (first_partial, partials) in sorted(self.partials.items()):
+            lanes = min(32, 1 << (divide_up(partials, PARTIALS_A_THREAD) - 1).bit_length())
+            quads = self.convolutions[index].parameter_count // 4
+            firsts = np.arange(0, quads, UPDATE_THREADS // lanes)
+            counts = np.diff(firsts, append=quads)
+            columns = self.layout.starts[index] // 4 + firsts, counts, first_partial // 4 + firsts
+            tasks.append(np.stack(np.broadcast_arrays(*columns, quads, partials, lanes), axis=1))
+        return np.concatenate(tasks).astype(np.int32)

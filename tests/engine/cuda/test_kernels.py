@@ -1,0 +1,72 @@
+"""Every kernel against NumPy, on a GPU where there is one and on the emulator everywhere."""
+
+import random
+from dataclasses import dataclass
+
+import pytest
+
+from convforge_engine.cuda.operations import Operations
+from convforge_engine.cuda.trainer import Trainer
+from convforge_engine.data.dataset import Shape
+from convforge_engine.network import build_network
+from convforge_engine.presets import PRESETS
+from convforge_engine.spec import Conv, Dense, TrainingSpec
+from tests.engine.cuda.reference import StepCheck
+from tests.engine.random_networks import Case, random_case, random_dataset
+
+
+@dataclass(frozen=True)
+class AnyTiling(Operations):
+    """The rules would choose few of the legal tilings for networks as small as the tests'."""
+
+    chooser: random.Random
+
+    def choose(self, blank, candidates_for):
+        candidates = candidates_for(blank.convolution, self.target)
+        return candidates.pick(self.chooser.randrange(len(candidates.workers)))
+
+
+def fixed_case(blocks, image, classes, batch_size):
+    spec = TrainingSpec(model=blocks, batch_size=batch_size, epochs=20, seed=1)
+    dataset = random_dataset(Shape(*image), classes, batch_size + 3, 5)
+    return Case(build_network(blocks, Shape(*image), classes), spec, dataset)
+
+
+def check_step(device, case, tiling_seed=None):
+    operations = Operations(device.target, device.cache)
+    if tiling_seed is not None:
+        operations = AnyTiling(device.target, device.cache, random.Random(tiling_seed))
+    with device.job() as job:
+        trainer = Trainer(job, operations, case.network, case.spec, case.dataset)
+        StepCheck(case, job, trainer).run()
+
+
+LARGE = {
+    "paper": (PRESETS["paper"].blocks, (28, 28, 1), 10, 128),
+    "many images": (PRESETS["sprint"].blocks, (28, 28, 1), 10, 1001),
+    "many classes": ([Conv(filters=9), Dense(units=70)], (9, 7, 3), 1000, 21),
+    "photo": ([Conv(filters=24, kernel=7), Conv(filters=40, pool=3)], (130, 97, 3), 5, 3),
+    "wide": ([Conv(filters=200, pool=1), Conv(filters=300, kernel=5)], (9, 11, 3), 3, 17),
+    "wide dense": ([Dense(units=3000, dropout=0.5), Dense(units=1500)], (17, 19, 3), 100, 70),
+}
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_emulated_kernels_match_numpy(emulated_gpu, seed):
+    check_step(emulated_gpu, random_case(seed), tiling_seed=seed)
+
+
+def test_emulated_kernels_match_numpy_with_many_classes(emulated_gpu):
+    check_step(emulated_gpu, fixed_case(*LARGE["many classes"]))
+
+
+@pytest.mark.parametrize("device", ["gpu", "oldest_gpu"])
+class TestOnGpu:
+    @pytest.mark.parametrize("seed", range(24))
+    def test_random_networks_match_numpy(self, request, device, seed):
+        case = random_case(seed, largest_side=36, most_filters=70, largest_batch=150)
+        check_step(request.getfixturevalue(device), case, tiling_seed=seed if seed % 2 else None)
+
+    @pytest.mark.parametrize("name", LARGE)
+    def test_large_networks_match_numpy(self, request, device, name):
+        check_step(request.getfixturevalue(device), fixed_case(*LARGE[name]))
