@@ -89,7 +89,7 @@ class GpuJob:
                 ("MAX_DYNAMIC_SHARED_SIZE_BYTES", kernel.block.shared_bytes),
                 ("PREFERRED_SHARED_MEMORY_CARVEOUT", 100),
             ):
-                key = driver.CUfunction_attribute[f"CU_FUNC_ATTRIBUTE_{name}"]
+                key = getattr(driver.CUfunction_attribute, f"CU_FUNC_ATTRIBUTE_{name}")
                 checked(driver.cuFuncSetAttribute(function.ptr, key, value))
 
     def allocate(self, size: int) -> int:

@@ -33,7 +33,7 @@ def target_of(index: int) -> Target:
     checked(driver.cuInit(0))
 
     def attribute(name: str) -> int:
-        key = driver.CUdevice_attribute[f"CU_DEVICE_ATTRIBUTE_{name}"]
+        key = getattr(driver.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
         return int(checked(driver.cuDeviceGetAttribute(key, checked(driver.cuDeviceGet(index)))))
 
     capability = 10 * attribute("COMPUTE_CAPABILITY_MAJOR") + attribute("COMPUTE_CAPABILITY_MINOR")

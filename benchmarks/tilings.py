@@ -1,0 +1,184 @@
+"""Fits the weights of the engine's cost model, by timing steps with one kernel's tiling changed.
+
+`measure` needs a GPU and appends to a file of samples; `fit` reads it and prints the weights.
+"""
+
+import argparse
+import copy
+import json
+import tempfile
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from concurrent.futures import Executor, ProcessPoolExecutor
+from dataclasses import asdict, dataclass, field, replace
+from functools import cache, partial
+from multiprocessing import get_context
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from benchmarks.workloads import SMALL, Workload, random_workloads
+from convforge_engine.backend import State
+from convforge_engine.cuda.cache import Cache
+from convforge_engine.cuda.compiler import compile_all
+from convforge_engine.cuda.cost import estimate, work_of
+from convforge_engine.cuda.geometry import Convolution, Map
+from convforge_engine.cuda.kernel import Kernel
+from convforge_engine.cuda.operations import Operations, T
+from convforge_engine.cuda.plan import TrainingPlan
+from convforge_engine.cuda.target import Target
+from convforge_engine.cuda.tiles import ConvolutionTiling, GradientTiling, Tiling
+from convforge_engine.cuda.trainer import Trainer
+
+if TYPE_CHECKING:
+    from convforge_engine.cuda.device import Gpu
+
+KINDS = {kind.__name__: kind for kind in (ConvolutionTiling, GradientTiling)}
+TIMED_STEPS = 12
+SPARE_BYTES = 2**32  # room for any tiling's partial gradients
+
+_cache_at = cache(Cache)
+
+
+@dataclass(frozen=True)
+class Trial(Operations):
+    """Follows the rules but for `changed`, and notes the candidates it passes over."""
+
+    changed: dict[Tiling, Tiling] = field(default_factory=dict)
+    candidates: dict[Tiling, Callable[[], Tiling]] = field(default_factory=dict)
+
+    def choose(self, blank: T, candidates_for: Callable[[Convolution, Target], T]) -> T:
+        self.candidates[blank] = partial(candidates_for, blank.convolution, self.target)
+        if blank in self.changed:
+            return replace(blank, **self.changed[blank].choices())
+        return super().choose(blank, candidates_for)
+
+
+def shortlist(candidates: Tiling, count: int, seed: int) -> list[Tiling]:
+    """The best estimate, then others drawn with more and more disregard for theirs."""
+    generator = np.random.default_rng(seed)
+    picked: dict[tuple[int, ...], Tiling] = {}
+    logarithms = np.log(estimate(candidates))
+    for noise in np.linspace(0, 0.25, count):
+        for index in np.argsort(generator.normal(logarithms, noise))[: 4 * count]:
+            tiling = candidates.pick(index)
+            if picked.setdefault(tuple(map(int, tiling.choices().values())), tiling) is tiling:
+                break
+    return list(picked.values())
+
+
+def _compile(architecture: str, folder: Path, kernels: list[Kernel]) -> None:
+    compile_all(kernels, architecture, _cache_at(folder))
+
+
+def sample(
+    gpu: "Gpu", pool: Executor, folder: Path, workload: Workload, count: int, seed: int
+) -> Iterator[dict[str, Any]]:
+    with gpu.job() as job:
+        rules = Operations(gpu.target, gpu.cache)
+        trainer = Trainer(job, rules, workload.network, workload.spec, workload.dataset())
+        trainer.set_state(State.starting_at(workload.parameters()))
+        trainer.start_steps(workload.steps(32))()
+        spare = {"partials": job.allocate(SPARE_BYTES), "tasks": job.allocate(2**24)}
+
+        def plan_with(trial: Trial) -> TrainingPlan:
+            return TrainingPlan(trial, workload.network, trainer.layout, workload.batch_size, False)
+
+        def microseconds(plan: TrainingPlan) -> float:
+            run = copy.copy(trainer.training)
+            run.plan, run.addresses = plan, run.addresses | spare
+            job.upload(spare["tasks"], plan.tasks)
+            graph = job.record(run.calls(TIMED_STEPS))
+            readings = [job.stopwatch(graph) for _ in range(5)]
+            return min(read() for read in readings[1:]) * 1e6 / TIMED_STEPS
+
+        usual = Trial(gpu.target, gpu.cache)
+        known = {launch.kernel for launch in plan_with(usual).step}
+        tilings = [
+            (blank, tiling)
+            for blank, candidates in usual.candidates.items()
+            for tiling in shortlist(candidates(), count, seed)
+        ]
+        trials = []
+        for blank, tiling in tilings:
+            plan = plan_with(Trial(gpu.target, gpu.cache, {blank: tiling}))
+            new = [launch.kernel for launch in plan.step if launch.kernel not in known]
+            trials.append((plan, new, pool.submit(_compile, gpu.target.architecture, folder, new)))
+        for (_, tiling), (plan, new, compiled) in zip(tilings, trials, strict=True):
+            compiled.result()
+            job.load(new)
+            facts = {"workload": workload.name, "kind": type(tiling).__name__, "seed": seed}
+            yield facts | {"tiling": asdict(tiling), "microseconds": microseconds(plan)}
+
+
+def measure(path: Path, workloads: list[Workload], count: int, seed: int, seconds: float) -> None:
+    from convforge_engine.cuda.device import Gpu
+
+    deadline = time.monotonic() + seconds
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        ProcessPoolExecutor(mp_context=get_context("spawn")) as pool,
+        path.open("a") as file,
+    ):
+        gpu = Gpu(cache_dir=Path(folder))
+        for workload in workloads:
+            if time.monotonic() > deadline:
+                break
+            samples = list(sample(gpu, pool, Path(folder), workload, count, seed))
+            file.writelines(json.dumps(each, default=int) + "\n" for each in samples)
+            times = [each["microseconds"] for each in samples]
+            print(f"{workload.name}: {len(times)} samples, {times[0]:.1f} us a step", flush=True)
+
+
+def read_samples(path: Path) -> dict[str, list[list[tuple[Tiling, float]]]]:
+    """By kind of tiling: groups of samples that differ in one kernel alone, in nanoseconds."""
+    groups: dict[tuple[Any, ...], list[tuple[Tiling, float]]] = defaultdict(list)
+    for each in map(json.loads, path.read_text().splitlines()):
+        choices = each["tiling"]
+        sizes, target = choices.pop("convolution"), Target(**choices.pop("target"))
+        maps = {side: Map(**sizes[side]) for side in ("input", "output")}
+        tiling = KINDS[each["kind"]](Convolution(**sizes | maps), target, **choices)
+        key = each["kind"], each["workload"], each["seed"], tiling.convolution
+        groups[key].append((tiling, 1000 * each["microseconds"]))
+    return {kind: [group for key, group in groups.items() if key[0] == kind] for kind in KINDS}
+
+
+def fit(groups: list[list[tuple[Tiling, float]]]) -> dict[str, float]:
+    """Least squares within each group, trusting its fast samples most."""
+    from sklearn.linear_model import LinearRegression
+
+    rows = []
+    for group in groups:
+        table = np.array([[*work_of(tiling).values(), spent] for tiling, spent in group], float)
+        spent = table[:, -1]
+        trust = 1 / (spent - spent.min() + 0.03 * spent.min())
+        rows.append((table - np.average(table, 0, trust**2)) * trust[:, None])
+    table = np.concatenate(rows)
+    scale = np.maximum(table[:, :-1].std(axis=0), 1e-9)
+    regression = LinearRegression(fit_intercept=False, positive=True)
+    weights = regression.fit(table[:, :-1] / scale, table[:, -1]).coef_ / scale
+    names = work_of(groups[0][0][0])
+    return {name: float(f"{w:.3g}") for name, w in zip(names, weights, strict=True) if w}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("action", choices=["measure", "fit"])
+    parser.add_argument("samples", type=Path)
+    parser.add_argument("--tilings", type=int, default=24, help="to try for each kernel")
+    parser.add_argument("--random", type=int, default=10, help="networks beside the named ones")
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--seconds", type=float, default=600, help="start no network after this")
+    options = parser.parse_args()
+    if options.action == "measure":
+        workloads = SMALL + random_workloads(options.random, options.seed)
+        measure(options.samples, workloads, options.tilings, options.seed, options.seconds)
+    else:
+        for kind, groups in read_samples(options.samples).items():
+            print(kind, fit(groups))
+
+
+if __name__ == "__main__":
+    main()
