@@ -4,7 +4,14 @@ import numpy as np
 import pytest
 
 from convforge_engine.cpu import operations, passes
-from convforge_engine.cpu.operations import Patches, convolve, max_pool, unpool, weight_gradient
+from convforge_engine.cpu.operations import (
+    Patches,
+    as_maps,
+    convolve,
+    max_pool,
+    unpool,
+    weight_gradient,
+)
 from convforge_engine.data.dataset import Shape
 from convforge_engine.network import Layer
 from convforge_engine.randomness import dropout_keeps
@@ -57,7 +64,7 @@ def test_convolution_follows_its_definition(kernel, same):
     sides = ((kernel - 1) // 2, kernel // 2) if same else (0, 0)
     padded = np.pad(inputs, [(0, 0), sides, sides, (0, 0)])
 
-    maps = convolve(layer, Patches(layer, inputs), weights)
+    maps = as_maps(convolve(layer, Patches(layer, inputs), weights))
 
     assert maps.shape == (2, *layer.unpooled)
     for y, x in np.ndindex(layer.unpooled[:2]):
@@ -66,18 +73,18 @@ def test_convolution_follows_its_definition(kernel, same):
 
 
 def test_a_tie_in_a_pool_goes_to_the_first_place():
-    maps = np.array([[1, 7, 3, 3], [7, 7, 3, 3]], np.float32).reshape(1, 2, 4, 1)
+    windows = np.float32([[1, 7, 7, 7], [3, 3, 3, 3]]).T.reshape(4, 1, 1, 2, 1)
 
-    pooled, places = max_pool(maps, 2)
+    pooled, places = max_pool(windows)
 
     assert pooled.ravel().tolist() == [7, 3]
     assert places.ravel().tolist() == [1, 0]
-    assert unpool(pooled, places, 2)[0, :, :, 0].tolist() == [[0, 7, 3, 0], [0, 0, 0, 0]]
+    assert as_maps(unpool(pooled, places, 2))[0, :, :, 0].tolist() == [[0, 7, 3, 0], [0, 0, 0, 0]]
 
 
 def test_a_pool_does_not_hide_nan():
-    maps = np.array([1, np.nan, 3, 2], np.float32).reshape(1, 2, 2, 1)
-    assert np.isnan(max_pool(maps, 2)[0]).all()
+    windows = np.float32([1, np.nan, 3, 2]).reshape(4, 1, 1, 1, 1)
+    assert np.isnan(max_pool(windows)[0]).all()
 
 
 def test_cross_entropy_survives_huge_logits():

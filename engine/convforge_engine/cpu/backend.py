@@ -123,7 +123,7 @@ def _share(gradient: passes.Gradient) -> _Share:
     layer, patches, unpooled, biases = gradient
     if layer.dense:
         [(_, inputs)] = patches
-        return _Share(biases, (unpooled[:, 0, 0], inputs))
+        return _Share(biases, (unpooled[0, :, 0, 0], inputs))
     return _Share(biases, (weight_gradient(layer, patches, unpooled),))
 
 

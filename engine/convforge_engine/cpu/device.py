@@ -7,6 +7,7 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 
 import joblib
+import numpy as np
 from threadpoolctl import ThreadpoolController
 
 from convforge_engine.backend import Backend
@@ -24,6 +25,9 @@ class Cpu:
         self.threads: int = threads or min(joblib.cpu_count(), ROUND_CHUNKS)
         self.name = f"{_processor()}, {self.threads} thread{'s' if self.threads > 1 else ''}"
         self._libraries = ThreadpoolController()
+        # Once glibc has freed a block this large, it keeps that much for reuse. Otherwise it hands
+        # each chunk's arrays back to the system, and the page faults slow a step by a sixth.
+        np.empty(30 * 2**20, np.uint8)
 
     @contextmanager
     def open(self, network: Network, spec: TrainingSpec, dataset: Dataset) -> Iterator[Backend]:

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from convforge_engine.cpu.operations import (
     Patches,
     Places,
+    Windows,
     convolve,
     input_gradient,
     max_pool,
@@ -30,7 +31,7 @@ class Gradient(NamedTuple):
 
     layer: Layer
     patches: Patches  # of the layer's inputs, which its weight gradient needs
-    unpooled: Floats  # with respect to the convolution's result
+    unpooled: Windows  # with respect to the convolution's result
     biases: Floats
 
 
@@ -39,7 +40,7 @@ def forward_layer(
 ) -> Activation:
     """`keeps` says which outputs survive dropout, as [image, unit]."""
     patches = Patches(layer, inputs)
-    outputs, places = max_pool(convolve(layer, patches, layer.weights(parameters)), layer.pool)
+    outputs, places = max_pool(convolve(layer, patches, layer.weights(parameters)))
     outputs += layer.biases(parameters)
     if layer.relu:
         np.maximum(outputs, 0, out=outputs)
