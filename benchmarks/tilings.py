@@ -9,26 +9,28 @@ import json
 import tempfile
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator, Sequence
 from concurrent.futures import Executor, ProcessPoolExecutor
 from dataclasses import asdict, dataclass, field, replace
-from functools import cache, partial
+from functools import cache
 from multiprocessing import get_context
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 
 from benchmarks.workloads import SMALL, Workload, random_workloads
 from convforge_engine.backend import State
 from convforge_engine.cuda.cache import Cache
+from convforge_engine.cuda.candidates import candidates_for
 from convforge_engine.cuda.compiler import compile_all
 from convforge_engine.cuda.cost import estimate, work_of
 from convforge_engine.cuda.geometry import Convolution, Map
 from convforge_engine.cuda.kernel import Kernel
-from convforge_engine.cuda.operations import Operations, T
+from convforge_engine.cuda.operations import Operations
 from convforge_engine.cuda.plan import TrainingPlan
 from convforge_engine.cuda.target import Target
+from convforge_engine.cuda.tiler import T, Tiler
 from convforge_engine.cuda.tiles import ConvolutionTiling, GradientTiling, Tiling
 from convforge_engine.cuda.trainer import Trainer
 
@@ -37,23 +39,30 @@ if TYPE_CHECKING:
 
 KINDS = {kind.__name__: kind for kind in (ConvolutionTiling, GradientTiling)}
 TIMED_STEPS = 12
-SPARE_BYTES = 2**32  # room for any tiling's partial gradients
+SPARE_BYTES = 2**32  # room for any tiling's partial sums
 
 _cache_at = cache(Cache)
 
 
 @dataclass(frozen=True)
-class Trial(Operations):
-    """Follows the rules but for `changed`, and notes the candidates it passes over."""
+class Trial(Tiler):
+    """Follows the rules but for `changed`, and notes what it was asked for."""
 
     changed: dict[Tiling, Tiling] = field(default_factory=dict)
-    candidates: dict[Tiling, Callable[[], Tiling]] = field(default_factory=dict)
+    blanks: list[Tiling] = field(default_factory=list)
 
-    def choose(self, blank: T, candidates_for: Callable[[Convolution, Target], T]) -> T:
-        self.candidates[blank] = partial(candidates_for, blank.convolution, self.target)
-        if blank in self.changed:
-            return replace(blank, **self.changed[blank].choices())
-        return super().choose(blank, candidates_for)
+    def choose(self, blank: T) -> T:
+        self.blanks.append(blank)
+        return cast(T, self.changed.get(blank) or super().choose(blank))
+
+    def share_out(self, convolutions: Sequence[Convolution]) -> list[list[GradientTiling]]:
+        """In turn: side by side, only the slowest weight gradient would show in a step's time."""
+        return _in_turn(Tiler(self.target, self.cache), tuple(convolutions))
+
+
+@cache
+def _in_turn(rules: Tiler, convolutions: tuple[Convolution, ...]) -> list[list[GradientTiling]]:
+    return [[blank] for launch in rules.share_out(convolutions) for blank in launch]
 
 
 def shortlist(candidates: Tiling, count: int, seed: int) -> list[Tiling]:
@@ -69,6 +78,20 @@ def shortlist(candidates: Tiling, count: int, seed: int) -> list[Tiling]:
     return list(picked.values())
 
 
+def alternatives(blank: Tiling, target: Target, count: int, seed: int) -> list[Tiling]:
+    """Sharing out the GPU needs estimates that compare across shares, so those vary too."""
+    own = blank.target.multiprocessors
+    shares = [own] if isinstance(blank, ConvolutionTiling) else [own, own // 2, 2 * own]
+    targets = {
+        replace(target, multiprocessors=min(max(1, n), target.multiprocessors)) for n in shares
+    }
+    lists = (
+        shortlist(candidates_for(replace(blank, target=each)), count // len(targets), seed)
+        for each in targets
+    )
+    return [tiling for tilings in lists for tiling in tilings]
+
+
 def _compile(architecture: str, folder: Path, kernels: list[Kernel]) -> None:
     compile_all(kernels, architecture, _cache_at(folder))
 
@@ -77,14 +100,17 @@ def sample(
     gpu: "Gpu", pool: Executor, folder: Path, workload: Workload, count: int, seed: int
 ) -> Iterator[dict[str, Any]]:
     with gpu.job() as job:
-        rules = Operations(gpu.target, gpu.cache)
+        rules = Tiler(gpu.target, gpu.cache)
         trainer = Trainer(job, rules, workload.network, workload.spec, workload.dataset())
         trainer.set_state(State.starting_at(workload.parameters()))
         trainer.start_steps(workload.steps(32))()
-        spare = {"partials": job.allocate(SPARE_BYTES), "tasks": job.allocate(2**24)}
+        spare = {"partials": job.allocate(SPARE_BYTES), "parts": job.allocate(SPARE_BYTES)}
+        spare |= {"tasks": job.allocate(2**24), "arrivals": job.allocate(2**24)}
 
         def plan_with(trial: Trial) -> TrainingPlan:
-            return TrainingPlan(trial, workload.network, trainer.layout, workload.batch_size, False)
+            return TrainingPlan(
+                Operations(trial), workload.network, trainer.layout, workload.batch_size, False
+            )
 
         def microseconds(plan: TrainingPlan) -> float:
             run = copy.copy(trainer.training)
@@ -96,19 +122,23 @@ def sample(
 
         usual = Trial(gpu.target, gpu.cache)
         known = {launch.kernel for launch in plan_with(usual).step}
+        job.load(known)
         tilings = [
             (blank, tiling)
-            for blank, candidates in usual.candidates.items()
-            for tiling in shortlist(candidates(), count, seed)
+            for blank in dict.fromkeys(usual.blanks)
+            for tiling in alternatives(blank, gpu.target, count, seed)
         ]
         trials = []
         for blank, tiling in tilings:
             plan = plan_with(Trial(gpu.target, gpu.cache, {blank: tiling}))
             new = [launch.kernel for launch in plan.step if launch.kernel not in known]
             trials.append((plan, new, pool.submit(_compile, gpu.target.architecture, folder, new)))
-        for (_, tiling), (plan, new, compiled) in zip(tilings, trials, strict=True):
+        for *_, compiled in trials:
             compiled.result()
-            job.load(new)
+        job.load({kernel for _, new, _ in trials for kernel in new})
+        for _ in range(20):  # until the clocks have settled
+            microseconds(trials[0][0])
+        for (_, tiling), (plan, *_) in zip(tilings, trials, strict=True):
             facts = {"workload": workload.name, "kind": type(tiling).__name__, "seed": seed}
             yield facts | {"tiling": asdict(tiling), "microseconds": microseconds(plan)}
 
@@ -153,7 +183,7 @@ def fit(groups: list[list[tuple[Tiling, float]]]) -> dict[str, float]:
     for group in groups:
         table = np.array([[*work_of(tiling).values(), spent] for tiling, spent in group], float)
         spent = table[:, -1]
-        trust = 1 / (spent - spent.min() + 0.03 * spent.min())
+        trust = 1 / (spent - spent.min() + 0.1 * spent.min())
         rows.append((table - np.average(table, 0, trust**2)) * trust[:, None])
     table = np.concatenate(rows)
     scale = np.maximum(table[:, :-1].std(axis=0), 1e-9)

@@ -1,7 +1,8 @@
 """Lists the tilings that are worth comparing for a convolution."""
 
 from dataclasses import replace
-from typing import TypeVar
+from functools import lru_cache
+from typing import TypeVar, cast
 
 import numpy as np
 
@@ -13,10 +14,22 @@ T = TypeVar("T", bound=Tiling)
 
 MAX_CELL_HEIGHT = 16
 MAX_TILE_PIXELS = 2048
+TEAM_BLOCKS = (1, 2, 3, 4, 6, 8, 11, 16, 21, 32, 41, 64)
 SIZES = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 128, 256)
 
 
-def convolution_candidates(convolution: Convolution, target: Target) -> ConvolutionTiling:
+def candidates_for(blank: T) -> T:
+    """`blank` gives the kind of tiling, the convolution and the target."""
+    if isinstance(blank, ConvolutionTiling):
+        return cast(T, _convolution_candidates(blank.convolution, blank.target))
+    blocks = _gradient_blocks(blank.convolution, replace(blank.target, multiprocessors=1))
+    grids = _vary_grid(replace(blocks, target=blank.target), shares=(0.5, 1))
+    # More blocks than its share of the multiprocessors would spill into its neighbours' shares.
+    within = grids.slices <= blank.target.multiprocessors
+    return cast(T, grids.pick(within) if np.any(within) else grids)
+
+
+def _convolution_candidates(convolution: Convolution, target: Target) -> ConvolutionTiling:
     tiling = ConvolutionTiling(convolution, target, cell_width=convolution.output_pool)
     tiling = _vary_cells(tiling, unit=convolution.output_pool, matrix_cells=8)
     tiling = tiling.vary("cell_tiles", (1, 2, 3, 4))
@@ -26,17 +39,23 @@ def convolution_candidates(convolution: Convolution, target: Target) -> Convolut
     groups = convolution.input.groups
     chunks = [size for size in _even_parts(groups) if size >= min(groups, 16 // convolution.taps)]
     tiling = tiling.vary("groups", chunks)
-    return _vary_blocks(tiling, shares=(1, 2, 4))
+    tiling = _vary_grid(_vary_teams(tiling), shares=(1, 2, 3))
+    tiling = tiling.vary("depth_blocks", TEAM_BLOCKS if groups >= 32 else [1])
+    spare = tiling.cells.tiles * tiling.slices <= 2 * target.multiprocessors
+    even = divide_up(tiling.chunks, tiling.block_chunks) == tiling.depth_blocks
+    return tiling.pick((tiling.depth_blocks == 1) | (spare & even & (tiling.rounds == 1))).fitting()
 
 
-def gradient_candidates(convolution: Convolution, target: Target) -> GradientTiling:
+@lru_cache(maxsize=64)
+def _gradient_blocks(convolution: Convolution, target: Target) -> GradientTiling:
+    """The part that is the same for any number of multiprocessors."""
     tiling = GradientTiling(convolution, target, cell_width=convolution.output_pool)
     tiling = _vary_channels(_vary_cells(tiling, unit=1, matrix_cells=16))
-    tiling = tiling.vary("groups", _even_parts(convolution.input.groups, 16))
-    tiling = tiling.vary("warp_items", (1, 2, 3, 4, 5))
+    tiling = tiling.vary("groups", _even_parts(convolution.input.groups, 32))
+    tiling = tiling.vary("warp_items", (1, 2, 3, 4, 5, 6, 8))
     idle = tiling.item_warps * tiling.warp_items - tiling.items
     tiling = tiling.pick((8 * idle <= tiling.items) & (tiling.warps <= MAX_WARPS))
-    return _vary_blocks(tiling, shares=(0.25, 0.5, 1, 2))
+    return _vary_teams(tiling)
 
 
 def _even_parts(total: int, largest: int = 256) -> set[int]:
@@ -78,11 +97,15 @@ def _vary_channels(tiling: T) -> T:
     return tiling.pick((covered <= 1.2 * needed) & (tiling.sums <= 36))
 
 
-def _vary_blocks(tiling: T, shares: tuple[float, ...]) -> T:
-    """Tries teams of warps, and grids of about `shares` blocks a multiprocessor."""
-    tiling = replace(tiling, workers=tiling.cells.tiles).fitting()
-    tiling = tiling.vary("depth_warps", (1, 2, 3, 4, 6, 8, 16))
-    tiling = tiling.pick((tiling.depth_warps <= tiling.steps) & (tiling.warps <= MAX_WARPS))
+def _vary_teams(tiling: T) -> T:
+    tiling = replace(tiling, workers=tiling.cells.tiles)
+    tiling = tiling.pick(tiling.shared_bytes <= tiling.target.shared_bytes)
+    tiling = tiling.vary("depth_warps", (1, 2, 3, 4, 6, 8, 12, 16))
+    return tiling.pick((tiling.depth_warps <= tiling.steps) & (tiling.warps <= MAX_WARPS)).fitting()
+
+
+def _vary_grid(tiling: T, shares: tuple[float, ...]) -> T:
+    """Tries grids of about `shares` blocks a multiprocessor."""
     tiling = tiling.vary("workers", (int(s * tiling.target.multiprocessors) for s in shares))
     rounds = divide_up(tiling.cells.tiles, np.maximum(1, tiling.workers // tiling.slices))
     return replace(tiling, workers=divide_up(tiling.cells.tiles, rounds)).fitting()

@@ -10,11 +10,13 @@ from convforge_engine.cuda.calls import checked
 from convforge_engine.cuda.kernel import Kernel
 
 KERNEL_FOLDER = SOURCE_FOLDER / "kernels"
+# Fast maths costs division and roots about one bit of fp32, far below what fp16 inputs carry.
+OPTIONS = ("-std=c++20", "--minimal", "--use_fast_math")
 
 
 def compile_kernel(kernel: Kernel, architecture: str, *extra_options: str) -> tuple[bytes, str]:
     """The machine code, and what the compiler had to say."""
-    options = [f"-arch={architecture}", "-std=c++20", "--minimal", f"-I{KERNEL_FOLDER}"]
+    options = [f"-arch={architecture}", f"-I{KERNEL_FOLDER}", *OPTIONS]
     encoded = [option.encode() for option in (*extra_options, *options)]
     program = checked(nvrtc.nvrtcCreateProgram(kernel.source.encode(), b"constants.cu", 0, [], []))
     try:

@@ -1,8 +1,10 @@
 """A GPU, driven through CuPy. CuPy has no overlapped launch, so the driver's own is used."""
 
+import array as packed
 import weakref
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
+from functools import cache, partial
 from pathlib import Path
 
 import cupy
@@ -12,10 +14,10 @@ from cuda.bindings import driver
 from convforge_engine.cuda.cache import Cache
 from convforge_engine.cuda.calls import checked
 from convforge_engine.cuda.compiler import compile_all
-from convforge_engine.cuda.kernel import Kernel
-from convforge_engine.cuda.operations import Operations
+from convforge_engine.cuda.kernel import Block, Kernel
 from convforge_engine.cuda.probe import target_of
 from convforge_engine.cuda.runtime import Call
+from convforge_engine.cuda.tiler import Tiler
 from convforge_engine.cuda.trainer import Trainer
 from convforge_engine.data.dataset import Dataset
 from convforge_engine.errors import GpuFaultError
@@ -42,7 +44,7 @@ class Gpu:
     @contextmanager
     def open(self, network: Network, spec: TrainingSpec, dataset: Dataset) -> Iterator[Trainer]:
         with self.job() as job:
-            yield Trainer(job, Operations(self.target, self.cache), network, spec, dataset)
+            yield Trainer(job, Tiler(self.target, self.cache), network, spec, dataset)
 
     @contextmanager
     def job(self) -> Iterator["GpuJob"]:
@@ -71,7 +73,8 @@ class GpuJob:
         self._gpu = gpu
         self._stream = cupy.cuda.Stream(non_blocking=True)
         self._memory: list[cupy.cuda.Memory] = []
-        self._functions: dict[Kernel, cupy.cuda.Function] = {}
+        self._functions: dict[str, cupy.cuda.Function] = {}  # by source
+        self._config = cache(partial(_launch_config, self._stream.ptr))
 
     def close(self) -> None:
         self._stream.synchronize()
@@ -83,10 +86,10 @@ class GpuJob:
         for kernel, code in zip(kernels, codes, strict=True):
             module = cupy.cuda.Module()
             module.load(code)
-            function = self._functions[kernel] = module.get_function(kernel.name)
+            function = self._functions[kernel.source] = module.get_function(kernel.name)
             # Kernels can overlap only if they split the multiprocessor's cache alike.
             for name, value in (
-                ("MAX_DYNAMIC_SHARED_SIZE_BYTES", kernel.block.shared_bytes),
+                ("MAX_DYNAMIC_SHARED_SIZE_BYTES", self._gpu.target.shared_bytes),
                 ("PREFERRED_SHARED_MEMORY_CARVEOUT", 100),
             ):
                 key = getattr(driver.CUfunction_attribute, f"CU_FUNC_ATTRIBUTE_{name}")
@@ -127,7 +130,7 @@ class GpuJob:
         self._stream.begin_capture(runtime.streamCaptureModeThreadLocal)
         try:
             for index, call in enumerate(calls):
-                self._launch(call, overlaps=index > 0 and self._gpu.target.overlaps_kernels)
+                self._launch(call, overlaps=index > 1 and self._gpu.target.overlaps_kernels)
         finally:
             graph = self._stream.end_capture()
         graph.upload(self._stream)
@@ -148,19 +151,26 @@ class GpuJob:
         runtime.memcpyAsync(target, source, size, direction, self._stream.ptr)
 
     def _launch(self, call: Call, overlaps: bool) -> None:
-        block = call.kernel.block
-        config = driver.CUlaunchConfig()
-        config.gridDimX, config.gridDimY, config.gridDimZ = block.count_x, block.count_y, 1
-        config.blockDimX, config.blockDimY, config.blockDimZ = block.threads, 1, 1
-        config.sharedMemBytes = block.shared_bytes
-        config.hStream = driver.CUstream(self._stream.ptr)
-        if overlaps:
-            overlap = driver.CUlaunchAttribute()
-            kinds = driver.CUlaunchAttributeID
-            overlap.id = kinds.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
-            overlap.value.programmaticStreamSerializationAllowed = 1
-            config.attrs, config.numAttrs = [overlap], 1
-        values = np.array(call.addresses, np.uint64)
-        pointers = values.ctypes.data + 8 * np.arange(len(values), dtype=np.uint64)
-        function = self._functions[call.kernel].ptr
-        checked(driver.cuLaunchKernelEx(config, function, pointers.ctypes.data, 0))
+        config = self._config(call.kernel.block, overlaps)
+        function = self._functions[call.kernel.source].ptr
+        # The addresses lie side by side, so a kernel may take them one by one or as a struct.
+        values = packed.array("Q", call.addresses)
+        first, count = values.buffer_info()
+        pointers = packed.array("Q", range(first, first + 8 * count, 8))
+        checked(driver.cuLaunchKernelEx(config, function, pointers.buffer_info()[0], 0))
+
+
+def _launch_config(stream: int, block: Block, overlaps: bool) -> driver.CUlaunchConfig:
+    config = driver.CUlaunchConfig()
+    config.gridDimX, config.gridDimY, config.gridDimZ = block.count_x, block.count_y, 1
+    config.blockDimX, config.blockDimY, config.blockDimZ = block.threads, 1, 1
+    config.sharedMemBytes = max(block.shared_bytes, block.reserved_bytes)
+    config.hStream = driver.CUstream(stream)
+    if overlaps:
+        overlap = driver.CUlaunchAttribute()
+        overlap.id = (
+            driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+        )
+        overlap.value.programmaticStreamSerializationAllowed = 1
+        config.attrs, config.numAttrs = [overlap], 1
+    return config

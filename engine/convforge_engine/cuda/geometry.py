@@ -52,6 +52,7 @@ class Convolution:
     padding_left: int = 0
     input_pool: int = 1
     output_pool: int = 1
+    backward: bool = False
 
     @classmethod
     def of(cls, layer: Layer, source: Map | None, images: int) -> "Convolution":
@@ -77,6 +78,7 @@ class Convolution:
             padding_left=self.filter_width - 1 - self.padding_left,
             input_pool=self.output_pool,
             output_pool=self.input_pool,
+            backward=True,
         )
 
     def output_as_input(self) -> "Convolution":
@@ -132,6 +134,12 @@ class Cells:
         batches = divide_up(self.convolution.output.images, self.images)
         return batches * self.tiles_down * self.tiles_across
 
+    @property
+    def overhang(self) -> Count:
+        """Whether some tile reaches past the output's edge."""
+        pixels = self.convolution.output.images * self.convolution.height * self.convolution.width
+        return self.tiles * self.count * self.height * self.width > pixels
+
     def aligned(self, pool: int) -> Count:
         """Whether every tile starts on the edge of a pooling window."""
         down = (self.tiles_down == 1) | (self.rows * self.height % pool == 0)
@@ -147,6 +155,7 @@ class Patch:
 
     def __init__(self, convolution: Convolution, cells: Cells, groups: Count) -> None:
         self.groups = groups
+        self.cell_height, self.cell_width = cells.height, cells.width
         self.pool = pool = convolution.input_pool
 
         # If one cell spans the image's height, all cells have padding in the same rows.
@@ -163,7 +172,7 @@ class Patch:
         self.first_window_column, self.column_skew = divmod(-convolution.padding_left, pool)
         self.window_rows = divide_up(self.row_skew + self.rows, pool)
         self.window_columns = divide_up(self.column_skew + self.columns, pool)
-        self.windows = cells.images * groups * self.window_rows * self.window_columns
+        self.images = cells.images
 
         self.phase_stride = divide_up(self.columns, cells.width)
         self.row_stride = groups * cells.width * self.phase_stride
@@ -179,6 +188,27 @@ class Patch:
             np.maximum(0, np.minimum(first + self.cell_rows, cells.height) - np.maximum(first, 0))
             for first in first_rows
         )
+
+    def box(self, threads: Count) -> "Box":
+        return Box((self.images, self.groups, self.window_rows, self.window_columns), threads)
+
+
+class Box:
+    """Copies in four dimensions, and the smaller box of threads that steps through them."""
+
+    def __init__(self, sizes: tuple[Count, Count, Count, Count], threads: Count) -> None:
+        self.constants: dict[str, Count] = {}
+        self.count: Count = 1
+        self.turns: Count = 1
+        for name, size in zip("dcba", reversed(sizes), strict=True):
+            turns = divide_up(size, threads)
+            taken = divide_up(size, turns)
+            self.constants |= {f"size_{name}": size, f"threads_{name}": taken}
+            self.count, self.turns, threads = (
+                self.count * size,
+                self.turns * turns,
+                threads // taken,
+            )
 
 
 def _congruent(least: Count, cells: Count) -> Count:

@@ -18,7 +18,7 @@ def convolutions_of(network: Network, images: int) -> list[Convolution]:
 
 
 class ParameterLayout:
-    """Each layer has weights as [filter][tap][channel], then biases. Padding stays zero."""
+    """Each layer has weights as in kernels/weights.cuh, then biases. Padding stays zero."""
 
     def __init__(self, network: Network) -> None:
         convolutions = convolutions_of(network, 1)
@@ -28,8 +28,9 @@ class ParameterLayout:
         self._indexes = np.empty(network.parameter_count, np.intp)
         for index, (layer, each) in enumerate(zip(network.layers, convolutions, strict=True)):
             filters = np.arange(layer.filters)
-            row = each.taps * each.input.groups * 8
-            weights = filters[:, None] * row + _within_filter(network, index, each)
+            rows = filters // 8 * each.taps * each.input.groups * 64 + filters % 8 * 8
+            matrices, columns = np.divmod(_within_filter(network, index, each), 8)
+            weights = rows[:, None] + (matrices * 64 + columns)
             own = np.concatenate([weights.ravel(), each.weight_count + filters])
             self._indexes[layer.offset : layer.end] = self.starts[index] + own
 
@@ -43,7 +44,7 @@ class ParameterLayout:
 
 
 def _within_filter(network: Network, index: int, convolution: Convolution) -> np.ndarray:
-    """Where each of a filter's weights goes, in the network's order."""
+    """The index of each of a filter's weights among its padded [tap][channel] values."""
     layer = network.layers[index]
     if index == 0:  # folded
         rows, rest = np.divmod(np.arange(layer.fan_in), layer.kernel * layer.input.channels)

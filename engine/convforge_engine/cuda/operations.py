@@ -1,48 +1,65 @@
 """Specialises each kernel for a layer. The constants are named as the .cu files use them."""
 
-import json
-from collections.abc import Callable
+import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import TypeVar
+from itertools import accumulate
 
 import numpy as np
 
-from convforge_engine.cuda.cache import Cache
-from convforge_engine.cuda.candidates import convolution_candidates, gradient_candidates
-from convforge_engine.cuda.cost import estimate
-from convforge_engine.cuda.geometry import VECTOR_BYTES, Convolution, Count, divide_up
-from convforge_engine.cuda.kernel import Block, Kernel, Order
+from convforge_engine.cuda.geometry import (
+    VECTOR_BYTES,
+    Box,
+    Convolution,
+    Count,
+    divide_up,
+    groups_of,
+)
+from convforge_engine.cuda.kernel import Block, Kernel, Order, Structs
 from convforge_engine.cuda.target import Target
-from convforge_engine.cuda.tiles import ConvolutionTiling, GradientTiling, Tiling
+from convforge_engine.cuda.tiler import Tiler
+from convforge_engine.cuda.tiles import GradientTiling, Tiling
 from convforge_engine.network import Layer, Network
 
-T = TypeVar("T", bound=Tiling)
-Structs = dict[str, dict[str, Count]]
-
+BAND_PIXELS = 1280
+GATHER_THREADS = 128
 UPDATE_THREADS = 256
 UNROLLED_SUMS = 96  # how many tiles of products the body of a loop over depth may hold
 
 
 @dataclass(frozen=True)
 class Operations:
-    target: Target
-    cache: Cache
+    tiler: Tiler
+
+    @property
+    def target(self) -> Target:
+        return self.tiler.target
 
     def gather(self, network: Network, first: Convolution, training: bool, order: Order) -> Kernel:
         layer, image, batch = network.layers[0], network.image, first.input
         whole = layer.input != image
-        fold = {
-            "height": image.height if whole else 1,
-            "width": image.width if whole else layer.kernel,
-            "padding": layer.padding,
-            "training": training,
+        columns = image.width if whole else batch.width + layer.kernel - 1
+        rows = divide_up(image.height, divide_up(image.height * columns, BAND_PIXELS))
+        if whole:  # a band has to end where a vector does
+            unit = 8 // math.gcd(8, columns * image.channels)
+            rows = unit * divide_up(rows, unit)
+        vectors = groups_of(rows * columns * image.channels)
+        folded = (1, vectors, 1, 1) if whole else (1, batch.groups, rows, batch.width)
+        structs: Structs = {
+            "Image": image._asdict(),
+            "Output": vars(batch),
+            "Fold": {
+                "whole_image": whole,
+                "values": layer.kernel * layer.input.channels,
+                "padding": layer.padding,
+                "training": training,
+            },
+            "RowBox": Box((1, 1, rows, columns), GATHER_THREADS).constants,
+            "FoldBox": Box(folded, GATHER_THREADS).constants,
         }
-        # Each thread works out its image's index, so more threads are more work in all.
-        wanted = divide_up(2 * self.target.multiprocessors, batch.images)
-        vectors = batch.vectors // batch.images
-        parts = max(min(wanted, divide_up(vectors, 128)), divide_up(vectors, 2048))
-        structs = {"Image": image._asdict(), "Fold": fold, "Output": vars(batch)}
-        return self._kernel("gather", order, Block(128, batch.images, parts), structs)
+        bands = divide_up(image.height, rows)
+        block = Block(GATHER_THREADS, batch.images, bands, VECTOR_BYTES * (1 + vectors))
+        return self._kernel("gather", order, block, structs)
 
     def forward(
         self, convolution: Convolution, layer: Layer, index: int, training: bool, order: Order
@@ -60,44 +77,38 @@ class Operations:
     def input_gradient(self, convolution: Convolution, source: Layer, order: Order) -> Kernel:
         return self._convolve("input_gradient", convolution.reversed(), order, _gate(source))
 
-    def weight_gradient(self, convolution: Convolution, order: Order) -> Kernel:
-        tiling = self.choose(GradientTiling(convolution, self.target), gradient_candidates)
-        products = tiling.channel_tiles * tiling.warp_items * tiling.patch.row_products
-        structs: Structs = {
-            "Gradient": vars(convolution.output),
-            "GradientPatch": vars(tiling.gradient_patch),
-            "Filter": _filter(convolution) | {"parameters": convolution.parameter_count},
-            "Warps": {
-                "filter": tiling.channel_warps,
-                "item": tiling.item_warps,
-                "depth": tiling.depth_warps,
-            },
-            "Warp": {
-                "filter_tiles": tiling.channel_tiles,
-                "items": tiling.warp_items,
-                "unroll": _unroll(products),
-            },
-        }
-        return self._tiled("weight_gradient", tiling, order, structs)
+    def weight_gradients(self, tilings: Sequence[GradientTiling], order: Order) -> Kernel:
+        *firsts, blocks = accumulate((each.workers * each.slices for each in tilings), initial=0)
+        layers = [
+            _gradient_structs(each) | {"first_block": first}
+            for each, first in zip(tilings, firsts, strict=True)
+        ]
+        shared_bytes = max(each.shared_bytes for each in tilings)
+        block = Block(tilings[0].threads, int(blocks), shared_bytes=int(shared_bytes))
+        return self._kernel(
+            "weight_gradients", order, block.spread_over(self.target), {"Layer": layers}
+        )
 
     def classify(
         self, network: Network, last: Convolution, training: bool, order: Order
     ) -> Kernel | None:
         """None if the classifier is too large to be done in one kernel."""
-        images, groups = last.input.images, last.input.groups
-        rows, stride = 16 * divide_up(network.classes, 16), (groups + groups % 2) | 1
-        vectors = (rows + 8) * stride + 8 * (rows // 8 + 1) + 16 * (rows + 4)
-        block = Block(256, divide_up(images, 8), shared_bytes=VECTOR_BYTES * vectors)
-        if rows > 128 or block.shared_bytes > min(self.target.shared_bytes, 110 * 1024):
+        images, classes, groups = last.input.images, last.output.groups, last.input.groups
+        filters, channels = classes + classes % 2, groups + groups % 2
+        warps = min(8, channels // 2)
+        vectors = (filters + 1) * channels * 8 + 8 + filters * (2 + 16 * warps)
+        block = Block(32 * warps, divide_up(images, 8), shared_bytes=VECTOR_BYTES * vectors)
+        if filters > 16 or block.shared_bytes > min(self.target.shared_bytes, 110 * 1024):
             return None
+        if block.count_x > 32:
+            block = block.spread_over(self.target)
         has_source = len(network.layers) > 1
         loss = _loss(network, images, training) | {"passes_gradient_back": training and has_source}
         structs: Structs = {
             "Loss": loss,
-            "Weights": {"rows": 8 * last.output.groups, "taps": 1, "groups": groups},
-            "Features": {"rows": images, "taps": 1, "groups": groups},
-            "StagedWeights": {"rows": rows, "groups": stride - 1, "row_stride": stride},
-            "StagedFeatures": {"rows": 8, "groups": stride - 1, "row_stride": stride},
+            "Weights": {"filter_groups": classes, "channel_groups": groups, "overhang": True},
+            "WeightBox": Box((filters, 1, channels, 8), block.threads).constants,
+            "FeatureBox": Box((1, 1, 8, channels), block.threads).constants,
         }
         return self._kernel(
             "classify", order, block, structs | _gate(network.layers[-1 - has_source])
@@ -108,35 +119,28 @@ class Operations:
         return self._kernel("softmax", order, block, {"Loss": _loss(network, images, training)})
 
     def update(self, tasks: int, adamw: bool, order: Order) -> Kernel:
-        block = Block(UPDATE_THREADS, tasks)
+        block = Block(
+            UPDATE_THREADS, tasks, shared_bytes=VECTOR_BYTES * UPDATE_THREADS
+        ).spread_over(self.target)
         return self._kernel("update", order, block, {"Optimizer": {"adamw": adamw}})
 
-    def choose(self, blank: T, candidates_for: Callable[[Convolution, Target], T]) -> T:
-        def search() -> bytes:
-            candidates = candidates_for(blank.convolution, self.target)
-            best = candidates.pick(np.argmin(estimate(candidates)))
-            return json.dumps(best.choices(), default=int).encode()
-
-        return replace(blank, **json.loads(self.cache.get(repr(blank), search)))
-
     def _convolve(self, name: str, convolution: Convolution, order: Order, own: Structs) -> Kernel:
-        tiling = self.choose(ConvolutionTiling(convolution, self.target), convolution_candidates)
-        backward = name == "input_gradient"
-        # Weights are stored by filter, and a filter is an input channel of the backward pass.
-        direction = -1 if backward else 1
-        filters, channels = (convolution.output.groups, convolution.input.groups)[::direction]
-        staged_filters, staged_channels = (tiling.block_groups, tiling.groups)[::direction]
+        tiling = self.tiler.for_convolution(convolution)
+        groups = convolution.output.groups, convolution.input.groups
+        filters, channels = groups[::-1] if convolution.backward else groups
+        staged = tiling.slices * tiling.block_chunks * tiling.weight_vectors
+        overhang = 8 * staged > convolution.weight_count
         columns = tiling.cell_tiles * tiling.cell_width
         structs: Structs = {
             "Output": vars(convolution.output) | {"pool": convolution.output_pool},
-            "Filter": _filter(convolution) | {"backward": backward},
-            "Weights": {"rows": 8 * filters, "taps": convolution.taps, "groups": channels},
+            "Filter": _filter(convolution) | {"backward": convolution.backward},
+            "Depth": {"blocks": tiling.depth_blocks, "chunks": tiling.block_chunks},
+            "Weights": {"filter_groups": filters, "channel_groups": channels, "overhang": overhang},
+            "WeightBox": tiling.weight_box.constants,
             "Staged": {
-                "rows": 8 * staged_filters,
-                "groups": staged_channels,
-                "row_stride": convolution.taps * staged_channels | 1,
-                "vectors": tiling.weight_vectors,
-                "start": tiling.weights_start,
+                "weights": tiling.weight_vectors,
+                "weights_start": tiling.weights_start,
+                "biases_start": tiling.biases_start,
                 "scratch_start": tiling.scratch_start,
             },
             "Warps": {
@@ -150,21 +154,45 @@ class Operations:
                 "unroll": _unroll(tiling.channel_tiles * columns * tiling.patch.row_products),
             },
         }
-        return self._tiled(name, tiling, order, structs | own)
-
-    def _tiled(self, name: str, tiling: Tiling, order: Order, own: Structs) -> Kernel:
-        sizes = 32 * tiling.warps, tiling.workers, tiling.slices, tiling.shared_bytes
-        names = "height", "width", "images", "rows", "columns", "tiles_down", "tiles_across"
-        cells = {name: getattr(tiling.cells, name) for name in (*names, "tiles")}
-        structs = {
-            "Cells": cells | {"workers": tiling.workers},
-            "Input": vars(tiling.convolution.input),
-            "InputPatch": vars(tiling.patch),
-        }
-        return self._kernel(name, order, Block(*map(int, sizes)), structs | own)
+        sizes = tiling.threads, tiling.workers, tiling.slices, tiling.shared_bytes
+        block = Block(*map(int, sizes)).spread_over(self.target)
+        kernel = self._kernel(name, order, block, _input_structs(tiling) | structs | own)
+        return replace(kernel, part_bytes=int(tiling.part_bytes))
 
     def _kernel(self, name: str, order: Order, block: Block, structs: Structs) -> Kernel:
-        return Kernel.specialise(name, self.target, order, block, **structs)
+        return Kernel.specialise(name, self.target, order, block, structs)
+
+
+def _input_structs(tiling: Tiling) -> Structs:
+    names = ["height", "width", "images", "rows", "columns", "count", "tiles_down", "tiles_across", "tiles", "overhang"]
+    return {
+        "Cells": {name: getattr(tiling.cells, name) for name in names}
+        | {"workers": tiling.workers},
+        "Input": vars(tiling.convolution.input),
+        "InputPatch": vars(tiling.patch),
+        "InputBox": tiling.input_box.constants,
+    }
+
+
+def _gradient_structs(tiling: GradientTiling) -> Structs:
+    convolution = tiling.convolution
+    products = tiling.channel_tiles * tiling.warp_items * tiling.patch.row_products
+    return _input_structs(tiling) | {
+        "Gradient": vars(convolution.output),
+        "GradientPatch": vars(tiling.gradient_patch),
+        "GradientBox": tiling.gradient_box.constants,
+        "Filter": _filter(convolution) | {"parameters": convolution.parameter_count},
+        "Warps": {
+            "filter": tiling.channel_warps,
+            "item": tiling.item_warps,
+            "depth": tiling.depth_warps,
+        },
+        "Warp": {
+            "filter_tiles": tiling.channel_tiles,
+            "items": tiling.warp_items,
+            "unroll": _unroll(products),
+        },
+    }
 
 
 def _filter(convolution: Convolution) -> dict[str, Count]:

@@ -1,5 +1,7 @@
 """The launches of one training step or one evaluation batch, and the buffers they need."""
 
+import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -10,11 +12,16 @@ from convforge_engine.cuda.geometry import VECTOR_BYTES, divide_up
 from convforge_engine.cuda.kernel import Kernel, Order
 from convforge_engine.cuda.layout import ParameterLayout, convolutions_of
 from convforge_engine.cuda.operations import UPDATE_THREADS, Operations
+from convforge_engine.cuda.tiles import GradientTiling
 from convforge_engine.network import Network
 
 FOLLOWS = Order(releases_early=True)
 BESIDE = Order(beside=True, releases_early=True)
-PARTIALS_A_THREAD = 8
+GRAPH_STEPS = 32
+GATHERED_BYTES = 12 * 2**20  # small enough to stay in the GPU's cache until it is read
+LABEL_BYTES = 8
+PARTIALS_A_THREAD = 3
+MAX_ROWS = 32
 
 
 class Pointer(NamedTuple):
@@ -38,7 +45,8 @@ def _launch(label: str, kernel: Kernel, *arguments: str | Pointer | None) -> Lau
 
 
 class Plan:
-    """Runs `start` once, then `step` for each batch."""
+    """The launches of a step. Its `gather` makes the batches of the next `gathered` steps, in the
+    other of two buffers, and is left out of the steps in between."""
 
     def __init__(
         self, operations: Operations, network: Network, layout: ParameterLayout, images: int
@@ -50,16 +58,20 @@ class Plan:
         self.convolutions = convolutions_of(network, images)
         self.last = len(network.layers) - 1
         self.buffers: dict[str, int] = {}  # sizes in bytes
+        self.batch_bytes = VECTOR_BYTES * self.convolutions[0].input.vectors
+        self.gathered = min(
+            GRAPH_STEPS, 2 ** max(0, int(math.log2(GATHERED_BYTES / self.batch_bytes)))
+        )
         for parity in "01":
-            self.buffers[f"batch{parity}"] = VECTOR_BYTES * self.convolutions[0].input.vectors
-            self.buffers[f"labels{parity}"] = 4 * images
+            self.buffers[f"batch{parity}"] = self.gathered * self.batch_bytes
+            self.buffers[f"labels{parity}"] = self.gathered * LABEL_BYTES * images
+        self.buffers |= {"parts": 4, "arrivals": 4}
         self.step: list[Launch] = []
 
-    def gather(self, training: bool, order: Order) -> Launch:
-        """Makes the next step's batch."""
-        kernel = self.operations.gather(self.network, self.convolutions[0], training, order)
-        sources = "next_step", "recipe", "channels", "split_size", "images", "image_labels"
-        return _launch("gather", kernel, *sources, "next_batch", "next_labels")
+    def _gather(self, training: bool) -> Launch:
+        kernel = self.operations.gather(self.network, self.convolutions[0], training, BESIDE)
+        sources = "step", "recipe", "channels", "split_size", "images", "image_labels"
+        return _launch("gather", kernel, *sources, "class_weights", "batch", "labels")
 
     def _map(self, kind: str, index: int, bytes_per_vector: int = VECTOR_BYTES) -> str:
         """The buffer for a layer's `output`, or for the `gradient` or `places` there."""
@@ -72,6 +84,12 @@ class Plan:
 
     def _places(self, index: int) -> str | None:
         return self._map("places", index, 8) if self.network.layers[index].pool > 1 else None
+
+    def _team_buffers(self, kernel: Kernel) -> tuple[str, str]:
+        """Shared by all convolutions, since no two of them run at once."""
+        for name, size in (("parts", kernel.part_bytes), ("arrivals", kernel.part_bytes // 256)):
+            self.buffers[name] = max(self.buffers[name], size)
+        return "parts", "arrivals"
 
     def _weights(self, index: int) -> Pointer:
         return Pointer("weights", 2 * self.layout.starts[index])
@@ -100,7 +118,9 @@ class Plan:
         kernel = self.operations.forward(self.convolutions[index], layer, index, training, order)
         inputs = "step", self._input(index), self._weights(index), self._biases(index)
         outputs = self._map("output", index), self._places(index) if training else None
-        return _launch(f"{layer.name} forward", kernel, *inputs, *outputs)
+        return _launch(
+            f"{layer.name} forward", kernel, *inputs, *outputs, *self._team_buffers(kernel)
+        )
 
 
 class EvaluationPlan(Plan):
@@ -108,12 +128,13 @@ class EvaluationPlan(Plan):
         self, operations: Operations, network: Network, layout: ParameterLayout, images: int
     ) -> None:
         super().__init__(operations, network, layout, images)
-        self.start = self.gather(training=False, order=BESIDE)
-        self.step = [*self._forward_pass(training=False), self.start]
+        self.gather = self._gather(training=False)
+        self.step = self._forward_pass(training=False)
+        self.step.insert(1, self.gather)
 
 
 class TrainingPlan(Plan):
-    """The chain of input gradients is the critical path; other work runs beside it."""
+    """Forward, back through the input gradients, all weight gradients together, the update."""
 
     def __init__(
         self,
@@ -124,21 +145,15 @@ class TrainingPlan(Plan):
         adamw: bool,
     ) -> None:
         super().__init__(operations, network, layout, images)
-        self.partials: dict[int, tuple[int, int]] = {}  # by layer: the first float, and how many
+        self.partials: list[tuple[int, int]] = []  # by layer: the first float, and how many
         self.buffers["partials"] = 0
-        self.start = self.gather(training=True, order=BESIDE)
-        self.step = [*self._forward_pass(training=True)]
-        fused = self.step[-1].label == "classify"
-        self.step.append(self.start)
-        waiting = []
-        for index in range(self.last, 0, -1):
-            waiting.append(index)
-            if index < self.last or not fused:
-                self.step.append(self._input_gradient(index))
-                self.step += [self._weight_gradient(each, BESIDE) for each in waiting]
-                waiting.clear()
-        self.step.append(self._weight_gradient(0, FOLLOWS))
-        self.step += [self._weight_gradient(each, BESIDE) for each in waiting]
+        self.gather = self._gather(training=True)
+        self.step = self._forward_pass(training=True)
+        first_unfused = self.last - (self.step[-1].label == "classify")
+        self.step += [self._input_gradient(index) for index in range(first_unfused, 0, -1)]
+        self.step.append(self.gather)
+        for tilings in operations.tiler.for_weight_gradients(self.convolutions):
+            self.step.append(self._weight_gradients(tilings))
         self.tasks = self._update_tasks()
         self.buffers["tasks"] = self.tasks.nbytes
         kernel = operations.update(len(self.tasks), adamw, FOLLOWS)
@@ -150,26 +165,36 @@ class TrainingPlan(Plan):
         kernel = self.operations.input_gradient(self.convolutions[index], source, FOLLOWS)
         inputs = self._map("gradient", index), self._places(index), self._weights(index)
         outputs = self._input(index), self._map("gradient", index - 1)
-        return _launch(f"{layer.name} input gradient", kernel, *inputs, *outputs)
+        return _launch(
+            f"{layer.name} input gradient", kernel, *inputs, *outputs, *self._team_buffers(kernel)
+        )
 
-    def _weight_gradient(self, index: int, order: Order) -> Launch:
-        convolution = self.convolutions[index]
-        kernel = self.operations.weight_gradient(convolution, order)
-        partials = Pointer("partials", self.buffers["partials"])
-        self.partials[index] = partials.offset // 4, kernel.block.count_x
-        self.buffers["partials"] += 4 * kernel.block.count_x * convolution.parameter_count
-        inputs = self._input(index), self._map("gradient", index), self._places(index)
-        label = f"{self.network.layers[index].name} weight gradient"
-        return _launch(label, kernel, *inputs, partials)
+    def _weight_gradients(self, tilings: Sequence[GradientTiling]) -> Launch:
+        """For the next layers that have none yet."""
+        arguments: list[str | Pointer | None] = []
+        for index, tiling in enumerate(tilings, start=len(self.partials)):
+            partials = Pointer("partials", self.buffers["partials"])
+            self.partials.append((partials.offset // 4, int(tiling.workers)))
+            self.buffers["partials"] += 4 * int(tiling.workers) * tiling.convolution.parameter_count
+            inputs = self._input(index), self._map("gradient", index), self._places(index)
+            arguments += *inputs, partials
+        return _launch(
+            "weight gradients", self.operations.weight_gradients(tilings, Order()), *arguments
+        )
 
     def _update_tasks(self) -> NDArray[np.int32]:
         """A row for each block, laid out as `Task` in kernels/update.cu."""
         tasks = []
-        for index, (first_partial, partials) in sorted(self.partials.items()):
-            lanes = min(32, 1 << (divide_up(partials, PARTIALS_A_THREAD) - 1).bit_length())
+        for index, (first_partial, partials) in enumerate(self.partials):
+            rows = min(MAX_ROWS, 1 << (divide_up(partials, PARTIALS_A_THREAD) - 1).bit_length())
+            width = UPDATE_THREADS // rows
             quads = self.convolutions[index].parameter_count // 4
-            firsts = np.arange(0, quads, UPDATE_THREADS // lanes)
+            firsts = np.arange(0, quads, width)
             counts = np.diff(firsts, append=quads)
             columns = self.layout.starts[index] // 4 + firsts, counts, first_partial // 4 + firsts
-            tasks.append(np.stack(np.broadcast_arrays(*columns, quads, partials, lanes), axis=1))
+            tasks.append(
+                np.stack(
+                    np.broadcast_arrays(*columns, quads, partials, width.bit_length() - 1), axis=1
+                )
+            )
         return np.concatenate(tasks).astype(np.int32)

@@ -29,7 +29,7 @@ class Runtime(Protocol):
     def download(self, address: int, into: np.ndarray) -> None: ...
 
     def record(self, calls: Sequence[Call]) -> Callable[[], None]:
-        """Returns a function that queues these calls. The first waits for all earlier work."""
+        """Returns a function that queues these calls. The first two overlap nothing earlier."""
 
     def stopwatch(self, work: Callable[[], None]) -> Callable[[], float]:
         """Queues the work. Returns a function that waits for it and gives its seconds."""

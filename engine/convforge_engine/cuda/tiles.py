@@ -12,6 +12,7 @@ import numpy as np
 
 from convforge_engine.cuda.geometry import (
     VECTOR_BYTES,
+    Box,
     Cells,
     Convolution,
     Count,
@@ -21,6 +22,7 @@ from convforge_engine.cuda.geometry import (
 from convforge_engine.cuda.target import Target
 
 MAX_WARPS = 16
+MAX_COPIES = 48  # by one thread, for one patch; each is spelled out in the code
 MAX_REGISTERS = 200
 REGISTER_FILE = 65_536
 SUMS_VECTORS = 32  # a warp's 16x8 tile of sums
@@ -92,6 +94,10 @@ class Tiling:
         raise NotImplementedError
 
     @property
+    def threads(self) -> Count:
+        return 32 * self.warps
+
+    @property
     def steps(self) -> Count:
         """Of depth, in one stage of shared memory. A team of warps shares them out."""
         raise NotImplementedError
@@ -121,12 +127,23 @@ class Tiling:
     def fitting(self) -> Self:
         """The candidates that a multiprocessor has room for."""
         # Warps are dealt to four quarters, each with its share of the registers.
-        registers = np.minimum(MAX_REGISTERS, REGISTER_FILE // (128 * divide_up(self.warps, 4)))
-        fits = (self.warps <= MAX_WARPS) & (self.registers <= registers)
+        registers = np.minimum(
+            MAX_REGISTERS, REGISTER_FILE // (1024 * divide_up(self.threads, 128)) * 8
+        )
+        fits = (32 * self.warps <= np.minimum(self.threads, 32 * MAX_WARPS)) & (
+            self.registers <= registers
+        )
+        fits &= self.input_box.turns <= MAX_COPIES
         return self.pick(fits & (self.shared_bytes <= self.target.shared_bytes))
 
-    def _loader_registers(self, patch: Patch) -> Count:
-        return divide_up(patch.windows, 32 * self.warps) * (8 if patch.pool > 1 else 2)
+    @cached_property
+    def input_box(self) -> Box:
+        return self.patch.box(self.threads)
+
+
+def _held_registers(patch: Patch, box: Box) -> Count:
+    """A pooled gradient waits in registers between its load and its store."""
+    return box.turns * (7 if patch.pool > 1 else 0)
 
 
 @dataclass(frozen=True)
@@ -134,6 +151,29 @@ class ConvolutionTiling(Tiling):
     """For kernels/convolution.cuh."""
 
     cell_tiles: Count = 1  # of 8 cells, in a warp
+    depth_blocks: Count = 1
+
+    @property
+    def block_chunks(self) -> Count:
+        return divide_up(self.chunks, self.depth_blocks)
+
+    @property
+    def slices(self) -> Count:
+        return super().slices * self.depth_blocks
+
+    @cached_property
+    def weight_box(self) -> Box:
+        """Weights are stored by filter, and a filter is an input channel of the backward pass."""
+        filters, channels = (self.block_groups, self.groups)[
+            :: -1 if self.convolution.backward else 1
+        ]
+        return Box((filters, self.convolution.taps, channels, 8), self.threads)
+
+    @property
+    def part_bytes(self) -> Count:
+        """What a team of blocks passes through device memory."""
+        sums = self.cells.tiles * self.slices * self.warps // self.depth_warps * self.sums
+        return (self.depth_blocks > 1) * sums * SUMS_VECTORS * VECTOR_BYTES
 
     @property
     def cell_warps(self) -> Count:
@@ -149,17 +189,20 @@ class ConvolutionTiling(Tiling):
 
     @property
     def weight_vectors(self) -> Count:
-        """Of one chunk, with room for either direction's padding of rows."""
-        rows = 8 * np.maximum(self.groups, self.block_groups)
-        return 8 * self.block_groups * self.convolution.taps * self.groups + rows
+        """Of one chunk."""
+        return 8 * self.block_groups * self.convolution.taps * self.groups
 
     @property
     def weights_start(self) -> Count:
-        return self.patch.vectors * np.minimum(2, self.rounds * self.chunks)
+        return self.patch.vectors * np.minimum(2, self.rounds * self.block_chunks)
 
     @cached_property
+    def biases_start(self) -> Count:
+        return self.weights_start + self.weight_vectors * np.minimum(2, self.block_chunks)
+
+    @property
     def staged_vectors(self) -> Count:
-        return self.weights_start + self.weight_vectors * np.minimum(2, self.chunks)
+        return self.biases_start + 2 * self.block_groups
 
     @property
     def scratch_start(self) -> Count:
@@ -177,7 +220,7 @@ class ConvolutionTiling(Tiling):
     @cached_property
     def registers(self) -> Count:
         filters = 2 * self.span * self.convolution.filter_height * self.channel_tiles
-        return 40 + 4 * self.sums + filters + self._loader_registers(self.patch)
+        return 40 + 4 * self.sums + filters + _held_registers(self.patch, self.input_box)
 
     @cached_property
     def shared_vectors(self) -> Count:
@@ -186,13 +229,22 @@ class ConvolutionTiling(Tiling):
 
 @dataclass(frozen=True)
 class GradientTiling(Tiling):
-    """For kernels/weight_gradient.cu."""
+    """For kernels/weight_gradients.cu."""
 
     warp_items: Count = 1
+
+    @property
+    def threads(self) -> Count:
+        """The same for all layers, which share a launch."""
+        return 384
 
     @cached_property
     def gradient_patch(self) -> Patch:
         return Patch(self.convolution.output_as_input(), self.cells, self.block_groups)
+
+    @cached_property
+    def gradient_box(self) -> Box:
+        return self.gradient_patch.box(self.threads)
 
     @property
     def item_warps(self) -> Count:
@@ -217,8 +269,13 @@ class GradientTiling(Tiling):
     @cached_property
     def registers(self) -> Count:
         gradients = 4 * self.cell_height * self.channel_tiles
-        loaders = self._loader_registers(self.patch) + self._loader_registers(self.gradient_patch)
-        return 40 + 4 * self.sums + gradients + loaders
+        held = _held_registers(self.gradient_patch, self.gradient_box)
+        return (
+            36
+            + 4 * self.sums
+            + np.minimum(gradients, 8 * self.channel_tiles * self.convolution.filter_height)
+            + held
+        )
 
     @cached_property
     def shared_vectors(self) -> Count:

@@ -1,7 +1,8 @@
 """The GPU back end for one job: its buffers, and its steps replayed as CUDA graphs."""
 
 import struct
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -9,14 +10,21 @@ from convforge_engine.backend import ADAM_EPSILON, Evaluation, State, StepsDone
 from convforge_engine.cuda.geometry import divide_up
 from convforge_engine.cuda.layout import ParameterLayout
 from convforge_engine.cuda.operations import Operations
-from convforge_engine.cuda.plan import EvaluationPlan, Launch, TrainingPlan
+from convforge_engine.cuda.plan import (
+    GRAPH_STEPS,
+    LABEL_BYTES,
+    EvaluationPlan,
+    Launch,
+    TrainingPlan,
+)
 from convforge_engine.cuda.runtime import Call, Runtime
+from convforge_engine.cuda.tiler import Tiler
 from convforge_engine.data.dataset import Dataset, Split, SplitName
 from convforge_engine.network import Network
 from convforge_engine.schedule import STEP, Steps
 from convforge_engine.spec import TrainingSpec
 
-GRAPH_STEPS = 32
+GRAPH_SIZES = (GRAPH_STEPS, 8, 1)
 EVALUATION_VALUES = 2**25  # in one layer, for one batch
 MAX_EVALUATION_BATCH = 2048
 
@@ -31,6 +39,7 @@ class Pass:
         split: Split,
         shared: Mapping[str, int],
         scores: int,
+        graph_sizes: Sequence[int],
     ) -> None:
         self.runtime = runtime
         self.plan = plan
@@ -47,42 +56,40 @@ class Pass:
             **shared,
         }
         runtime.upload(self.addresses["split_size"], np.array(len(split), np.uint32))
-        self._graphs: dict[int, Callable[[], None]] = {}
+        self._graphs = {size: runtime.record(self.calls(size)) for size in graph_sizes}
 
     def run(self, steps: Steps) -> None:
-        done = 0
-        while done < len(steps):
-            # Powers of two cover any number of steps with a handful of graphs.
-            count = min(GRAPH_STEPS, 1 << (len(steps) - done).bit_length() - 1)
-            self.runtime.upload(self.addresses["steps"], steps[done : done + count])
-            self.graph(count)()
-            done += count
-
-    def graph(self, count: int) -> Callable[[], None]:
-        if count not in self._graphs:
-            self._graphs[count] = self.runtime.record(self.calls(count))
-        return self._graphs[count]
+        for size, graph in self._graphs.items():
+            while len(steps) >= size:
+                self.runtime.upload(self.addresses["steps"], steps[:size])
+                graph()
+                steps = steps[size:]
 
     def calls(self, count: int) -> list[Call]:
-        """A step gathers the next one's batch into the other of two buffers."""
-        calls = []
-        for slot in range(-1, count):
-            addresses = (
-                self.addresses | self._bindings("", slot) | self._bindings("next_", slot + 1)
-            )
-            launches = self.plan.step if slot >= 0 else [self.plan.start]
-            calls += [
-                _call(launch, addresses)
-                for launch in launches
-                if slot < count - 1 or launch is not self.plan.start
-            ]
+        plan = self.plan
+        calls = [self._gather(0, count)]
+        for slot in range(count):
+            addresses = self.addresses | self._bindings(slot)
+            for launch in plan.step:
+                if launch is not plan.gather:
+                    calls.append(_call(launch, addresses))
+                elif (slot + 1) % plan.gathered == 0 and slot + 1 < count:
+                    calls.append(self._gather(slot + 1, count))
         return calls
 
-    def _bindings(self, prefix: str, slot: int) -> dict[str, int]:
+    def _gather(self, slot: int, count: int) -> Call:
+        call = _call(self.plan.gather, self.addresses | self._bindings(slot))
+        images = self.plan.images * min(self.plan.gathered, count - slot)
+        block = replace(call.kernel.block, count_x=images)
+        return Call(replace(call.kernel, block=block), call.addresses)
+
+    def _bindings(self, slot: int) -> dict[str, int]:
+        plan = self.plan
+        parity, place = slot // plan.gathered % 2, slot % plan.gathered
         return {
-            f"{prefix}step": self.addresses["steps"] + STEP.itemsize * slot,
-            f"{prefix}batch": self.addresses[f"batch{slot % 2}"],
-            f"{prefix}labels": self.addresses[f"labels{slot % 2}"],
+            "step": self.addresses["steps"] + STEP.itemsize * slot,
+            "batch": self.addresses[f"batch{parity}"] + place * plan.batch_bytes,
+            "labels": self.addresses[f"labels{parity}"] + place * LABEL_BYTES * plan.images,
         }
 
 
@@ -95,7 +102,7 @@ class Trainer:
     def __init__(
         self,
         runtime: Runtime,
-        operations: Operations,
+        tiler: Tiler,
         network: Network,
         spec: TrainingSpec,
         dataset: Dataset,
@@ -103,6 +110,7 @@ class Trainer:
         self._runtime = runtime
         self._dataset = dataset
         self.layout = layout = ParameterLayout(network)
+        operations = Operations(tiler)
         adamw = spec.optimizer.name == "adamw"
         plan = TrainingPlan(operations, network, layout, spec.batch_size, adamw)
         batch_size = _evaluation_batch(network, len(dataset.splits[dataset.scored_split]))
@@ -116,9 +124,12 @@ class Trainer:
             "second_moment": runtime.allocate(4 * layout.count),
             "weights": runtime.allocate(2 * layout.count),
             "recipe": self._constant(_recipe(spec)),
-            "channels": self._constant(np.stack([mean, 1 / deviation], axis=1)),
+            "class_weights": self._constant(np.ones(network.classes, np.float32)),
+            "channels": self._constant(np.stack([1 / deviation, -mean / deviation], axis=1)),
         }
-        self.training = Pass(runtime, plan, dataset.splits["train"], self._shared, plan.images)
+        self.training = Pass(
+            runtime, plan, dataset.splits["train"], self._shared, plan.images, GRAPH_SIZES
+        )
         runtime.upload(self.training.addresses["tasks"], plan.tasks)
         self._evaluations: dict[SplitName, Pass] = {}
 
@@ -141,7 +152,12 @@ class Trainer:
         steps["position"] = plan.images * np.arange(len(steps))
         if split not in self._evaluations:
             scores = plan.images * len(steps)
-            self._evaluations[split] = Pass(self._runtime, plan, images, self._shared, scores)
+            sizes = [
+                size for size in (GRAPH_STEPS, len(steps) % GRAPH_STEPS) if 0 < size <= len(steps)
+            ]
+            self._evaluations[split] = Pass(
+                self._runtime, plan, images, self._shared, scores, sizes
+            )
         evaluation = self._evaluations[split]
         evaluation.run(steps)
         predictions = np.empty(len(images), np.int32)

@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from convforge_engine.cuda.cache import SOURCE_FOLDER, Cache
-from convforge_engine.cuda.operations import Operations
+from convforge_engine.cuda.tiler import Tiler
 from convforge_engine.cuda.trainer import Trainer
 
 INCLUDES = [Path(__file__).parent / "emulation", SOURCE_FOLDER / "kernels"]
@@ -28,7 +28,7 @@ class EmulatedGpu:
     @contextmanager
     def open(self, network, spec, dataset):
         with self.job() as job:
-            yield Trainer(job, Operations(self.target, self.cache), network, spec, dataset)
+            yield Trainer(job, Tiler(self.target, self.cache), network, spec, dataset)
 
     @contextmanager
     def job(self):
@@ -49,7 +49,7 @@ class EmulatedJob:
             includes = [f"-I{folder}" for folder in INCLUDES]
             command = ["g++", *FLAGS.split(), *includes, "-xc++", "-", "-o", library]
             subprocess.run(command, input=kernel.source + launch, text=True, check=True)
-        self.launchers[kernel] = LAUNCH(
+        self.launchers[kernel.source] = LAUNCH(
             ctypes.c_void_p.in_dll(ctypes.CDLL(library), "launch").value
         )
 
@@ -68,12 +68,12 @@ class EmulatedJob:
 
     def record(self, calls):
         with ThreadPoolExecutor(4) as pool:
-            list(pool.map(self.compile, {call.kernel for call in calls} - set(self.launchers)))
+            list(pool.map(self.compile, {kernel.source: kernel for kernel, _ in calls}.values()))
 
         def replay():
             for kernel, addresses in calls:
                 pointers = (ctypes.c_void_p * len(addresses))(*addresses)
-                self.launchers[kernel](kernel.block.count_x, kernel.block.count_y, pointers)
+                self.launchers[kernel.source](kernel.block.count_x, kernel.block.count_y, pointers)
 
         return replay
 

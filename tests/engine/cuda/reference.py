@@ -13,7 +13,7 @@ from convforge_engine.cpu.passes import cross_entropy
 from convforge_engine.randomness import dropout_keeps, shuffled
 
 HALF_ROUNDING = 2**-11
-NO_PLACE = 0x7F
+NO_PLACE = 15
 
 
 def assert_close(found, expected, what, rounding=HALF_ROUNDING):
@@ -58,7 +58,8 @@ class StepCheck:
 
     def read_map(self, name, shape, channels, dtype=np.float16):
         """As NHWC."""
-        values = self.read(name, dtype).reshape(shape.images, -1, shape.height, shape.width, 8)
+        values = self.read(name, dtype)[: 8 * shape.vectors]
+        values = values.reshape(shape.images, -1, shape.height, shape.width, 8)
         values = np.moveaxis(values, 1, 3).reshape(shape.images, shape.height, shape.width, -1)
         if dtype == np.float16:
             assert not values[..., channels:].any(), f"{name}: unused channels must be zero"
@@ -68,6 +69,10 @@ class StepCheck:
     def at_output(self, kind, index, dtype=np.float16):
         shape = self.plan.convolutions[index].output
         return self.read_map(f"{kind}{index}", shape, self.layers[index].filters, dtype)
+
+    def places(self, index):
+        codes = self.at_output("places", index, np.uint8)
+        return np.where(codes == NO_PLACE, codes, 8 - codes)
 
     def weights(self, layer):
         return as_half(layer.weights(self.state.parameters))
@@ -83,7 +88,7 @@ class StepCheck:
         positions = (step["position"] + self.slots) % len(train)
         picked = shuffled(step["order_key"], positions, len(train))
         self.labels = train.labels[picked]
-        assert_array_equal(self.read("labels0", np.int32), self.labels)
+        assert_array_equal(self.read("labels0", np.int32)[: 2 * len(picked) : 2], self.labels)
         changes = self.case.spec.augment, step["noise_key"], self.slots
         images = normalised(augmented(train.images[picked], *changes), dataset.normalisation)
 
@@ -104,23 +109,23 @@ class StepCheck:
     def check_forward(self, index, inputs):
         layer = self.layers[index]
         unpooled = self.unpooled(layer, inputs)
-        expected = np.maximum(operations.max_pool(unpooled, layer.pool)[0], 0)
+        expected = np.maximum(operations.max_pool(unpooled)[0], 0)
         if layer.dropout:
             draws = self.step["noise_key"], index, self.slots, layer.filters, layer.dropout
             expected *= dropout_keeps(*draws).reshape(expected.shape) / (1 - layer.dropout)
         found = self.at_output("output", index)
         assert_close(found, expected, f"{layer.name} forward")
         if layer.pool > 1:
-            places = self.at_output("places", index, np.uint8)
+            places = self.places(index)
             assert np.isin(places, [*range(layer.pool**2), NO_PLACE]).all()
             chosen = unpooled * operations.unpool(np.ones_like(expected), places, layer.pool)
-            at_places = operations.max_pool(np.abs(chosen), layer.pool)[0]
+            at_places = chosen.sum(axis=0)
             assert_close(at_places, expected, f"{layer.name} places", rounding=0)
         return found
 
     def check_loss(self, inputs, loss):
         last = len(self.layers) - 1
-        logits = self.unpooled(self.layers[last], inputs)
+        logits = self.unpooled(self.layers[last], inputs)[0]
         if f"output{last}" in self.plan.buffers:
             assert_close(self.at_output("output", last), logits, "logits")
             logits = self.at_output("output", last)
@@ -135,7 +140,7 @@ class StepCheck:
             partials[first:][: count * self.plan.convolutions[index].parameter_count]
             .reshape(count, -1)
             .sum(axis=0, dtype=np.float64)
-            for index, (first, count) in sorted(self.plan.partials.items())
+            for index, (first, count) in enumerate(self.plan.partials)
         ]
         packed = np.concatenate(summed)
         gradient = self.trainer.layout.unpack(packed)
@@ -144,12 +149,11 @@ class StepCheck:
 
     def check_backward(self, index, inputs, flat_gradient):
         layer, gradient = self.layers[index], self.at_output("gradient", index)
-        if layer.pool > 1:
-            places = self.at_output("places", index, np.uint8)
-            gradient = operations.unpool(gradient, places, layer.pool)
+        places = self.places(index) if layer.pool > 1 else None
+        gradient = operations.unpool(gradient, places, layer.pool)
         expected = operations.weight_gradient(layer, operations.Patches(layer, inputs), gradient)
         assert_close(layer.weights(flat_gradient), expected, f"{layer.name} weight gradient", 0)
-        expected = gradient.sum(axis=(0, 1, 2))
+        expected = gradient.sum(axis=(0, 1, 2, 3))
         assert_close(layer.biases(flat_gradient), expected, f"{layer.name} bias gradient", 0)
         if index:
             source = self.layers[index - 1]

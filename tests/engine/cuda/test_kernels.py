@@ -5,7 +5,8 @@ from dataclasses import dataclass
 
 import pytest
 
-from convforge_engine.cuda.operations import Operations
+from convforge_engine.cuda.candidates import candidates_for
+from convforge_engine.cuda.tiler import Tiler
 from convforge_engine.cuda.trainer import Trainer
 from convforge_engine.data.dataset import Shape
 from convforge_engine.network import build_network
@@ -16,13 +17,13 @@ from tests.engine.random_networks import Case, random_case, random_dataset
 
 
 @dataclass(frozen=True)
-class AnyTiling(Operations):
+class AnyTiling(Tiler):
     """The rules would choose few of the legal tilings for networks as small as the tests'."""
 
     chooser: random.Random
 
-    def choose(self, blank, candidates_for):
-        candidates = candidates_for(blank.convolution, self.target)
+    def choose(self, blank):
+        candidates = candidates_for(blank)
         return candidates.pick(self.chooser.randrange(len(candidates.workers)))
 
 
@@ -33,11 +34,11 @@ def fixed_case(blocks, image, classes, batch_size):
 
 
 def check_step(device, case, tiling_seed=None):
-    operations = Operations(device.target, device.cache)
+    tiler = Tiler(device.target, device.cache)
     if tiling_seed is not None:
-        operations = AnyTiling(device.target, device.cache, random.Random(tiling_seed))
+        tiler = AnyTiling(device.target, device.cache, random.Random(tiling_seed))
     with device.job() as job:
-        trainer = Trainer(job, operations, case.network, case.spec, case.dataset)
+        trainer = Trainer(job, tiler, case.network, case.spec, case.dataset)
         StepCheck(case, job, trainer).run()
 
 
@@ -45,6 +46,7 @@ LARGE = {
     "paper": (PRESETS["paper"].blocks, (28, 28, 1), 10, 128),
     "many images": (PRESETS["sprint"].blocks, (28, 28, 1), 10, 1001),
     "many classes": ([Conv(filters=9), Dense(units=70)], (9, 7, 3), 1000, 21),
+    "many features": ([Conv(filters=33, pool=1)], (23, 21, 1), 4, 9),
     "photo": ([Conv(filters=24, kernel=7), Conv(filters=40, pool=3)], (130, 97, 3), 5, 3),
     "wide": ([Conv(filters=200, pool=1), Conv(filters=300, kernel=5)], (9, 11, 3), 3, 17),
     "wide dense": ([Dense(units=3000, dropout=0.5), Dense(units=1500)], (17, 19, 3), 100, 70),
@@ -56,8 +58,9 @@ def test_emulated_kernels_match_numpy(emulated_gpu, seed):
     check_step(emulated_gpu, random_case(seed), tiling_seed=seed)
 
 
-def test_emulated_kernels_match_numpy_with_many_classes(emulated_gpu):
-    check_step(emulated_gpu, fixed_case(*LARGE["many classes"]))
+@pytest.mark.parametrize("name", ["many classes", "many features"])
+def test_emulated_kernels_match_numpy_with_a_large_classifier(emulated_gpu, name):
+    check_step(emulated_gpu, fixed_case(*LARGE[name]))
 
 
 @pytest.mark.parametrize("device", ["gpu", "oldest_gpu"])

@@ -59,7 +59,10 @@ def test_overlapping_kernels_and_resuming_change_nothing(gpu, monkeypatch, seed)
         backend.set_state(state)
         backend.start_steps(steps)()
         overlapped = backend.get_state()
-    monkeypatch.setattr(type(gpu.target), "overlaps_kernels", False)
+    from convforge_engine.cuda.device import GpuJob
+
+    launch = GpuJob._launch
+    monkeypatch.setattr(GpuJob, "_launch", lambda job, call, overlaps: launch(job, call, False))
     for part in np.split(steps, [37]):
         with gpu.open(case.network, case.spec, case.dataset) as backend:
             backend.set_state(state)

@@ -2,26 +2,29 @@
 //
 // Block (x, y) makes channel tile y of tiles x, x + Cells::workers, and so on (patch.cuh). It goes
 // through the input's channels in chunks of InputPatch::groups, loading the next chunk or tile
-// while it multiplies. If one chunk holds them all, the weights are loaded only once.
+// while it multiplies. If one chunk holds them all, the weights are loaded only once. Where
+// there are too few outputs to fill the GPU, a team of Depth::blocks shares out the chunks.
 //
 // A warp owns Warp::channel_tiles x 16 channels of Warp::cell_tiles x 8 cells, for its share of
 // the depth. Each row of input that it loads serves every filter row, and rows that are padding
 // for all cells are neither stored nor multiplied.
 #pragma once
-#include <matrix.cuh>
 #include <ordering.cuh>
 #include <patch.cuh>
 #include <team.cuh>
+#include <weights.cuh>
 
 constexpr int WINDOW = Output::pool * Output::pool;
 constexpr int CELL_WINDOWS = Cells::height / Output::pool;
 constexpr int UNITS = Warp::channel_tiles * Warp::cell_tiles * CELL_WINDOWS;
 constexpr int TILE_CHANNELS = 16 * Warp::channel_tiles * Warps::channel;
-constexpr int CHUNKS = divide_up(Input::groups, InputPatch::groups);
+constexpr int CHANNEL_TILES = divide_up(8 * Output::groups, TILE_CHANNELS);
+constexpr int CHUNKS = Depth::chunks;
+constexpr int TURNS = divide_up(UNITS, Warps::depth);
 constexpr int ROUNDS = divide_up(Cells::tiles, Cells::workers);
 static_assert(Cells::width == Output::pool && Cells::height % Output::pool == 0);
 static_assert(Block::threads == 32 * Warps::channel * Warps::cell * Warps::depth);
-static_assert(Warps::cell * Warp::cell_tiles * 8 >= TILE_CELLS);
+static_assert(Warps::cell * Warp::cell_tiles * 8 >= Cells::count);
 
 // The depth is a list of items, each a filter column and a group, taken SPAN at a time.
 constexpr int ITEMS = Filter::width * InputPatch::groups;
@@ -31,25 +34,31 @@ constexpr int SPAN = ITEMS % 2 == 0 ? 2 : 1;
 using Window = Sums[WINDOW];
 
 struct WarpRole {
-  int lane = thread_index() % 32;
-  int rank = thread_index() / 32 % Warps::depth;
-  int first_cell = thread_index() / 32 / Warps::depth % Warps::cell * 8 * Warp::cell_tiles;
-  int first_channel = thread_index() / 32 / Warps::depth / Warps::cell * 16 * Warp::channel_tiles;
+  unsigned lane = thread_index() % 32;
+  unsigned rank = thread_index() / 32 % Warps::depth;
+  unsigned team = thread_index() / 32 / Warps::depth;
+  unsigned first_cell = team % Warps::cell * 8 * Warp::cell_tiles;
+  unsigned first_group = team / Warps::cell * 2 * Warp::channel_tiles;  // within the block
+  unsigned block_rank = Depth::blocks > 1 ? blockIdx.y / CHANNEL_TILES : 0;
+  unsigned channel_tile = blockIdx.y - block_rank * CHANNEL_TILES;
+  unsigned block_group = channel_tile * (TILE_CHANNELS / 8);
 };
 
+// The row that a lane points at for the filter's first row and the warp's first channels.
 // Going backward, the filter is turned half a circle and its two kinds of channel change roles.
-__device__ inline void load_filter(HalfPair (&to)[2 * SPAN], const Vector* weights, int lane,
-                                   int channel, int filter_row, int first_item) {
-  const unsigned item = first_item + lane / 16 % SPAN;
-  if constexpr (Filter::backward) {
-    const int tap = Weights::taps - 1 - filter_row * Filter::width - item / InputPatch::groups;
-    const int row = item % InputPatch::groups * 8 + lane % 8;
-    const int group = channel / 8 + lane / 8 % 2;
-    load_matrices<true>(to, weights + row * Staged::row_stride + tap * Staged::groups + group);
-  } else {
-    const int row = channel + lane % 16;
-    load_matrices<false>(to, weights + row * Staged::row_stride + filter_row * ITEMS + item);
-  }
+__device__ inline int filter_offset(WarpRole role, unsigned first_item) {
+  const unsigned item = first_item + role.lane / 16 % SPAN;
+  const int column = item / InputPatch::groups;
+  const int inward = item % InputPatch::groups;
+  const int outward = role.first_group + role.lane / 8 % 2;
+  return role.lane % 8 + (Filter::backward
+                              ? staged_matrix(inward, WeightBox::size_b - 1 - column, outward)
+                              : staged_matrix(outward, 0, item));
+}
+
+__device__ inline int filter_step(int row, int channel_tile) {
+  return Filter::backward ? staged_matrix(0, -row * Filter::width, 2 * channel_tile)
+                          : staged_matrix(2 * channel_tile, row * Filter::width, 0);
 }
 
 // Adds one column of cells' pixels, times one column of the filter, to the windows they feed.
@@ -75,100 +84,156 @@ __device__ inline void multiply_column(
   }
 }
 
-__device__ inline void multiply_chunk(Window (&sums)[UNITS], WarpRole role, const Vector* patch,
-                                      const Vector* weights) {
+__device__ inline void multiply_chunk(Window (&sums)[UNITS], WarpRole role,
+                                      const int (&cell_offsets)[Warp::cell_tiles],
+                                      const Vector* patch, const Vector* weights) {
 #pragma unroll Warp::unroll
   for (int turn = 0; turn < divide_up(ITEMS / SPAN, Warps::depth); ++turn) {
-    const int first_item = (turn * Warps::depth + role.rank) * SPAN;
+    const unsigned first_item = (turn * Warps::depth + role.rank) * SPAN;
     if (ITEMS / SPAN % Warps::depth != 0 && first_item >= ITEMS) break;
+    const Vector* own_weights = weights + filter_offset(role, first_item);
     HalfPair filter[Filter::height][Warp::channel_tiles][2 * SPAN];
 #pragma unroll
     for (int i = 0; i < Filter::height * Warp::channel_tiles; ++i) {
       const int row = i / Warp::channel_tiles;
       const int tile = i % Warp::channel_tiles;
-      load_filter(filter[row][tile], weights, role.lane, role.first_channel + 16 * tile, row,
-                  first_item);
+      load_matrices<Filter::backward>(filter[row][tile], own_weights + filter_step(row, tile));
     }
     const unsigned item = first_item + role.lane / 8 % SPAN;
+    const unsigned filter_column = Filter::width == 1 ? 0 : item / InputPatch::groups;
+    const unsigned group = item - filter_column * InputPatch::groups;
 #pragma unroll
     for (int i = 0; i < Warp::cell_tiles * Cells::width; ++i) {
       const int tile = i / Cells::width;
       const int column = i % Cells::width;
       const int offset =
-          cell_offset<InputPatch>(role.first_cell + 8 * tile + role.lane % 8) +
-          column_offset<InputPatch>(column + item / InputPatch::groups, item % InputPatch::groups);
+          cell_offsets[tile] + column_offset<InputPatch>(column + filter_column, group);
       multiply_column(sums, tile, column, patch + offset, filter);
     }
   }
 }
 
-// Where a lane's results go, once each half of a tile of Sums has been transposed: the lane then
-// has two channels of one pixel, for two groups.
-struct Destination {
-  Pixel pixel;
-  int first_group;
-  bool in_tile;
+__device__ inline void start_from_biases(Window (&sums)[UNITS], WarpRole role) {
+  const float* biases = reinterpret_cast<const float*>(shared_memory + Staged::biases_start);
+#pragma unroll
+  for (int i = 0; i < UNITS * WINDOW; ++i) {
+    const int tile = i / (WINDOW * CELL_WINDOWS * Warp::cell_tiles);
+    const float* own = biases + 8 * role.first_group + role.lane / 4 + 16 * tile;
+    const bool biased = !Filter::backward && role.rank == 0;
+    sums[i / WINDOW][i % WINDOW] = biased ? Sums{own[0], own[0], own[8], own[8]} : Sums{};
+  }
+}
 
-  __device__ bool holds(int half) const {
-    return in_tile && map_holds<Output>(pixel, first_group + half);
-  }
-  __device__ int pair_index(int half) const {
-    return 4 * map_index<Output>(pixel, first_group + half) + thread_index() % 4;
-  }
+// Where a lane's results go, once each half of a tile of Sums has been transposed: the lane then
+// has two channels of one pixel, for each of two groups.
+struct Destination {
+  int image;
+  int group;
+  int pair;         // the index of a HalfPair in the output, for the first group
+  int live_halves;  // how many of the groups exist
+
+  __device__ bool holds(int half) const { return half < live_halves; }
+  __device__ int distance(int half) const { return half * 4 * Output::height * Output::width; }
 };
 
 __device__ inline Destination destination(WarpRole role, int tile, unsigned unit) {
-  const int cell = role.first_cell + unit / CELL_WINDOWS % Warp::cell_tiles * 8 + role.lane / 4;
-  const int channel = role.first_channel + unit / (CELL_WINDOWS * Warp::cell_tiles) * 16;
-  const Pixel corner = tile_corner(tile);
-  const Pixel position = cell_position(cell);
-  const int row = corner.row / Output::pool + position.row * CELL_WINDOWS + unit % CELL_WINDOWS;
-  return {{corner.image + position.image, row, corner.column / Output::pool + position.column},
-          static_cast<int>(blockIdx.y * TILE_CHANNELS + channel) / 8,
-          cell < TILE_CELLS};
+  const unsigned cell =
+      role.first_cell + unit / CELL_WINDOWS % Warp::cell_tiles * 8 + role.lane / 4;
+  const Pixel corner = tile_corner<Cells>(tile);
+  const Pixel position = cell_position<Cells>(cell);
+  const Pixel pixel = {corner.image + position.image,
+                       corner.row / Output::pool + position.row * CELL_WINDOWS,
+                       corner.column / Output::pool + position.column};
+  const int group = role.block_group + role.first_group;
+  const int cell_pair = 4 * map_index<Output>(pixel, group) + static_cast<int>(role.lane % 4);
+
+  const int rows = unit % CELL_WINDOWS;
+  const int groups = unit / (CELL_WINDOWS * Warp::cell_tiles) * 2;
+  const bool live =
+      (Cells::count % 8 == 0 || cell < Cells::count) &&
+      (!Cells::overhang || map_holds<Output>({pixel.image, pixel.row + rows, pixel.column}, 0));
+  const int halves = 8 * Output::groups % TILE_CHANNELS == 0 ? 2 : Output::groups - group - groups;
+  return {pixel.image, group + groups, cell_pair + 4 * map_index<Output>({0, rows, 0}, groups),
+          live ? halves : 0};
 }
 
-// `biases` and `places` are for the forward and the backward direction alone.
+struct Operands {
+  const Vector* input;
+  const Places* places;  // going backward
+  const Vector* weights;
+  const Vector* biases;  // going forward
+  Sums* parts;           // for a team of blocks
+  unsigned* arrivals;
+};
+
+// Calls finish(window, destination) for each of the warp's units whose totals it ends up with.
 template <class Finish>
-__device__ inline void convolve(const Vector* input, const Places* places, const Vector* weights,
-                                const float* biases, Finish finish) {
+__device__ inline void finish_tile(Window (&sums)[UNITS], WarpRole role, int tile,
+                                   const Destination (&destinations)[TURNS],
+                                   const Operands& operands, Finish finish) {
+  Vector* scratch = shared_memory + Staged::scratch_start;
+  finish_as_team<Warps::depth, Block::threads / 32>(sums, scratch, [&](int turn, Window& window) {
+    if constexpr (Depth::blocks > 1) {
+      const int team =
+          (tile * CHANNEL_TILES + role.channel_tile) * Warps::cell * Warps::channel + role.team;
+      const int unit = team * UNITS + turn * Warps::depth + role.rank;
+      Sums* parts = operands.parts + unit * Depth::blocks * WINDOW * 32;
+      if (!last_to_arrive<Depth::blocks>(window, role.block_rank, parts, operands.arrivals + unit))
+        return;
+    }
+    finish(window, destinations[turn]);
+  });
+}
+
+template <class Finish>
+__device__ inline void convolve(const Operands& operands, Finish finish) {
   const WarpRole role;
-  PatchLoader<Input, InputPatch> loader(input, places);
+  PatchLoader<Cells, Input, InputPatch, InputBox> loader(operands.input, operands.places);
+  const auto chunk_group = [&](int chunk) {
+    return (role.block_rank * CHUNKS + chunk) * InputPatch::groups;
+  };
   const auto patch_at = [](int stage) { return shared_memory + stage * InputPatch::vectors; };
   const auto weights_at = [](int stage) {
-    return shared_memory + Staged::start + (CHUNKS > 1 ? stage : 0) * Staged::vectors;
+    return shared_memory + Staged::weights_start + (CHUNKS > 1 ? stage : 0) * Staged::weights;
   };
   const auto fetch_weights = [&](int chunk, int stage) {
-    const int inward = chunk * InputPatch::groups * 8;
-    const int outward = blockIdx.y * TILE_CHANNELS;
-    start_matrix_copy<Weights, Staged>(weights_at(stage), weights,
-                                       Filter::backward ? inward : outward,
-                                       (Filter::backward ? outward : inward) / 8);
+    start_weight_copy(weights_at(stage), operands.weights,
+                      Filter::backward ? chunk_group(chunk) : role.block_group,
+                      Filter::backward ? role.block_group : chunk_group(chunk));
   };
 
-  if constexpr (!Order::weights_ready) begin_work();
-  fetch_weights(0, 0);
-  float initial[2 * Warp::channel_tiles] = {};
+  int cell_offsets[Warp::cell_tiles];
 #pragma unroll
-  for (int i = 0; i < 2 * Warp::channel_tiles; ++i) {
-    const int channel = blockIdx.y * TILE_CHANNELS + role.first_channel + 8 * i + role.lane / 4;
-    if (!Filter::backward && role.rank == 0 && channel < 8 * Output::groups) {
-      initial[i] = load_fresh(biases + channel);
-    }
+  for (int tile = 0; tile < Warp::cell_tiles; ++tile) {
+    cell_offsets[tile] = cell_offset<Cells, InputPatch>(role.first_cell + 8 * tile + role.lane % 8);
+    compute_now(cell_offsets[tile]);
   }
-  if constexpr (Order::weights_ready) begin_work();
-  loader.fetch(patch_at(0), blockIdx.x, 0);
+  loader.aim(blockIdx.x, chunk_group(0));
+  if constexpr (!Order::weights_ready) {
+    loader.fetch(patch_at(0));
+    begin_work();
+  }
+  fetch_weights(0, 0);
+  if constexpr (!Filter::backward) {
+    start_bias_copy(shared_memory + Staged::biases_start, operands.biases, role.block_group,
+                    role.block_rank == 0);
+  }
+  if constexpr (Order::weights_ready) {
+    begin_work();
+    loader.fetch(patch_at(0));
+  }
 
 #pragma unroll 1
   for (int round = 0; round < ROUNDS; ++round) {
     const int tile = blockIdx.x + round * Cells::workers;
     const bool last = round == ROUNDS - 1 || tile + Cells::workers >= Cells::tiles;
-    Window sums[UNITS];
+    Destination destinations[TURNS];
 #pragma unroll
-    for (int i = 0; i < UNITS * WINDOW; ++i) {
-      const float* pair = &initial[i / (WINDOW * CELL_WINDOWS * Warp::cell_tiles) * 2];
-      sums[i / WINDOW][i % WINDOW] = {pair[0], pair[0], pair[1], pair[1]};
+    for (int turn = 0; turn < TURNS; ++turn) {
+      destinations[turn] = destination(role, tile, turn * Warps::depth + role.rank);
+      if (turn == 0) compute_now(destinations[turn].pair);  // while the loads are under way
     }
+    Window sums[UNITS];
 #pragma unroll 1
     for (int chunk = 0; chunk < CHUNKS; ++chunk) {
       const int stage = (round * CHUNKS + chunk) % 2;
@@ -178,16 +243,14 @@ __device__ inline void convolve(const Vector* input, const Places* places, const
       if (chunk + 1 < CHUNKS || !last) {
         const int next = (chunk + 1) % CHUNKS;
         if constexpr (CHUNKS > 1) fetch_weights(next, 1 - stage);
-        loader.fetch(patch_at(1 - stage), next == 0 ? tile + Cells::workers : tile,
-                     next * InputPatch::groups);
+        loader.aim(next == 0 ? tile + Cells::workers : tile, chunk_group(next));
+        loader.fetch(patch_at(1 - stage));
       }
-      multiply_chunk(sums, role, patch_at(stage), weights_at(stage));
+      if (chunk == 0) start_from_biases(sums, role);
+      multiply_chunk(sums, role, cell_offsets, patch_at(stage), weights_at(stage));
     }
     if (last) near_end_of_work();
-    finish_as_team<Warps::depth>(
-        sums, shared_memory + Staged::scratch_start,
-        [&](int unit, const Window& window) { finish(window, destination(role, tile, unit)); });
+    finish_tile(sums, role, tile, destinations, operands, finish);
     if (last) break;
   }
-  end_work();
 }

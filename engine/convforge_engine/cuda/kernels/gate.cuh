@@ -12,5 +12,5 @@ __device__ inline HalfPair scaled_gradient(const Sums& sums, int half) {
 
 __device__ inline HalfPair gated(HalfPair gradient, HalfPair activation) {
   // An activation is never negative, so adding 0x7fff sets its top bit unless it is zero.
-  return Gate::closes ? gradient & pick_bytes(activation + 0x7fff7fffu, 0xbb99) : gradient;
+  return Gate::closes ? gradient & pick_bytes(activation + 0x7fff7fffu, 0, 0xbb99) : gradient;
 }

@@ -1,86 +1,116 @@
-// Picks a batch from the resident uint8 dataset, then augments and normalises it.
+// Picks several steps' batches from the resident uint8 dataset, augmented and normalised.
 //
-// An image has too few channels to fill a tensor core, so each output pixel takes the channels
-// of Fold::height x Fold::width source pixels: a 5x5x1 filter then works as 5x1x8, and a dense
-// first layer gets the whole image as one pixel.
+// An image has too few channels to fill a tensor core, so each output pixel takes Fold::values
+// consecutive values of the image as its channels: a 5x5x1 filter then works as 5x1x8, and a
+// dense first layer gets the whole image as one pixel.
 //
-// Block (x, y) makes part y of the batch's image x. A thread makes one Vector at a time.
+// Block (x, y) makes band y of image x, counting through one batch after another. It prepares
+// the band's rows in shared memory (RowBox: rows, columns with their padding), then folds them
+// (FoldBox: groups, rows, columns).
+#include <box.cuh>
 #include <ordering.cuh>
 #include <randomness.cuh>
 
 struct Channel {
-  float mean;
-  float inverse_deviation;
+  float scale;
+  float offset;
 };
 
-// The augmented, normalised image, with zeros to its left and right.
-struct Picture {
-  const unsigned char* pixels;
+struct alignas(16) Pick {
+  unsigned index;
   Augmentation change;
-  Channel channels[Image::channels];
+};
 
-  __device__ float at(int row, int column, int channel) const {
+constexpr int ROW_VALUES = RowBox::size_d * Image::channels;
+
+struct Shared {
+  Pick pick;
+  unsigned short values[RowBox::size_c * ROW_VALUES];
+};
+static_assert(sizeof(Shared) == Block::shared_bytes);
+
+__device__ inline Pick pick(const Step& step, const Recipe& recipe, unsigned slot, unsigned count) {
+  const unsigned position = (step.position + slot) % count;
+  if constexpr (!Fold::training) return {position, {}};
+  Augmentation change = augmentation(step.noise_key, slot, recipe.shift);
+  change.mirrored &= recipe.flip != 0;
+  return {shuffled(step.order_key, position, count), change};
+}
+
+__device__ inline void prepare_rows(Shared& shared, const unsigned char* images,
+                                    const Channel (&channels)[Image::channels]) {
+  const auto [index, change] = shared.pick;
+  const unsigned char* image =
+      images + 1ull * index * Image::height * Image::width * Image::channels;
+  const Walk<RowBox> walk;
+  unsigned char pixels[Walk<RowBox>::TURNS][Image::channels];
+  walk.each([&](int turn, Point step) {
+    const int row = blockIdx.y * RowBox::size_c + walk.own.c + step.c;
+    const int column = walk.own.d + step.d - Fold::padding;
     const int mirrored = change.mirrored ? Image::width - 1 - column : column;
     const int y = min(max(row + change.row_offset, 0), Image::height - 1);
     const int x = min(max(mirrored + change.column_offset, 0), Image::width - 1);
-    const float pixel = __ldg(&pixels[(y * Image::width + x) * Image::channels + channel]);
-    Channel scale = channels[0];
 #pragma unroll
-    for (int other = 1; other < Image::channels; ++other) {
-      if (other == channel) scale = channels[other];  // indexing would leave the registers
+    for (int channel = 0; channel < Image::channels; ++channel) {
+      pixels[turn][channel] = __ldg(image + (y * Image::width + x) * Image::channels + channel);
     }
-    const bool inside = column >= 0 && column < Image::width;
-    return inside ? (pixel - scale.mean) * scale.inverse_deviation : 0.f;
-  }
+  });
+  walk.each([&](int turn, Point step) {
+    const int column = walk.own.d + step.d;
+    const bool inside = static_cast<unsigned>(column - Fold::padding) < Image::width;
+    unsigned short* to =
+        shared.values + (walk.own.c + step.c) * ROW_VALUES + column * Image::channels;
+#pragma unroll
+    for (int channel = 0; channel < Image::channels; ++channel) {
+      const auto [scale, offset] = channels[channel];
+      to[channel] = to_half(inside ? pixels[turn][channel] * scale + offset : 0.f);
+    }
+  });
+}
 
-  __device__ float folded(int row, int column, int channel) const {
-    const int tap = channel / Image::channels;
-    if (tap >= Fold::height * Fold::width) return 0.f;
-    return at(row + tap / Fold::width, column + tap % Fold::width - Fold::padding,
-              channel % Image::channels);
-  }
-};
+__device__ inline void fold_rows(const Shared& shared, Vector* output) {
+  const Walk<FoldBox> walk;
+  walk.each([&](int, Point step) {
+    const int own_group = walk.own.b + step.b;
+    const int own_row = walk.own.c + step.c;
+    const int column = walk.own.d + step.d;
+    const int group = own_group + (Fold::whole_image ? blockIdx.y * FoldBox::size_b : 0);
+    const int row = own_row + (Fold::whole_image ? 0 : blockIdx.y * FoldBox::size_c);
+    if (group >= Output::groups || row >= Output::height) return;
+    const unsigned short* from =
+        shared.values + own_row * ROW_VALUES + column * Image::channels + 8 * own_group;
+    Vector vector{};
+#pragma unroll
+    for (int i = 0; i < 8; ++i) {
+      if (8 * group + i < Fold::values)
+        vector.pairs[i / 2] |= static_cast<unsigned>(from[i]) << i % 2 * 16;
+    }
+    output[(group * Output::height + row) * Output::width + column] = vector;
+  });
+}
 
 extern "C" __global__ void __launch_bounds__(Block::threads)
-    gather(const Step* step_row, const Recipe* job, const Channel* channels,
+    gather(const Step* steps, const Recipe* recipe, const Channel* normalisation,
            const unsigned* split_size, const unsigned char* images, const int* labels,
-           Vector* batch, int* batch_labels) {
+           const float* class_weights, Vector* batches, Label* batch_labels) {
+  Shared& shared = *reinterpret_cast<Shared*>(shared_memory);
+  const unsigned image = blockIdx.x;
   begin_work();
-  near_end_of_work();
-  const Step step = load_fresh(step_row);
-  const unsigned count = load_fresh(split_size);
-  const int slot = blockIdx.x;
-  unsigned index = (step.position + slot) % count;
-
-  Picture picture{};
-  if constexpr (Fold::training) {
-    const Recipe recipe = load_fresh(job);
-    index = shuffled(step.order_key, index, count);
-    picture.change = augmentation(step.noise_key, slot, recipe.shift);
-    picture.change.mirrored &= recipe.flip != 0;
+  if (thread_index() == 0) {
+    shared.pick = pick(steps[image / Output::images], *recipe, image % Output::images, *split_size);
   }
-  picture.pixels = images + 1ull * index * Image::height * Image::width * Image::channels;
+  Channel channels[Image::channels];
 #pragma unroll
   for (int channel = 0; channel < Image::channels; ++channel) {
-    picture.channels[channel] = load_fresh(&channels[channel]);
+    channels[channel] = normalisation[channel];
   }
-  if (blockIdx.y == 0 && threadIdx.x == 0) batch_labels[slot] = __ldg(&labels[index]);
-
-  constexpr int PIXELS = Output::height * Output::width;
-  constexpr int VECTORS = Output::groups * PIXELS;
-#pragma unroll 2
-  for (int i = blockIdx.y * Block::threads + threadIdx.x; i < VECTORS;
-       i += gridDim.y * Block::threads) {
-    const int channel = Output::groups == 1 ? 0 : 8 * (i / PIXELS);
-    const int row = i % PIXELS / Output::width;
-    const int column = i % Output::width;
-    Vector vector;
-#pragma unroll
-    for (int pair = 0; pair < 4; ++pair) {
-      vector.pairs[pair] = to_half_pair(picture.folded(row, column, channel + 2 * pair),
-                                        picture.folded(row, column, channel + 2 * pair + 1));
-    }
-    batch[slot * VECTORS + i] = vector;
-  }
+  __syncthreads();
+  const int label = labels[shared.pick.index];
+  prepare_rows(shared, images, channels);
+  const float weight = Fold::training ? class_weights[label] : 1.f;
+  __syncthreads();
+  near_end_of_work();
+  fold_rows(shared, batches + image * Output::groups * Output::height * Output::width);
+  if (blockIdx.y == 0 && thread_index() == 0) batch_labels[image] = {label, weight};
   end_work();
 }

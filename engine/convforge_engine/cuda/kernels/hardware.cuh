@@ -21,21 +21,15 @@ template <class T>
 __device__ inline T load_fresh(const T* source) {
   T value;
   unsigned* words = reinterpret_cast<unsigned*>(&value);
-  if constexpr (alignof(T) == 16) {
+  if constexpr (sizeof(T) == 16) {
     asm volatile("ld.global.cg.v4.b32 {%0, %1, %2, %3}, [%4];"
                  : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
                  : "l"(source));
-  } else if constexpr (alignof(T) == 8) {
+  } else {
+    static_assert(sizeof(T) == 8);
     asm volatile("ld.global.cg.v2.b32 {%0, %1}, [%2];"
                  : "=r"(words[0]), "=r"(words[1])
                  : "l"(source));
-  } else {
-#pragma unroll
-    for (int i = 0; i < sizeof(T) / 4; ++i) {
-      asm volatile("ld.global.cg.b32 %0, [%1];"
-                   : "=r"(words[i])
-                   : "l"(reinterpret_cast<const unsigned*>(source) + i));
-    }
   }
   return value;
 }
@@ -44,14 +38,16 @@ __device__ inline unsigned shared_address(const Vector* pointer) {
   return static_cast<unsigned>(__cvta_generic_to_shared(pointer));
 }
 
-// Starts copying source[index] to shared memory, or zeros if it is not `present`.
-__device__ inline void start_copy(Vector* target, const Vector* source, int index, bool present) {
+// Starts a copy to shared memory. If the source is not `present`, zeros are written instead.
+__device__ inline void start_copy(Vector* target, const Vector* source, bool present) {
   if constexpr (Target::capability >= 80) {
-    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(target)),
-                 "l"(source + (present ? index : 0)), "r"(present ? 16 : 0)
-                 : "memory");
+    asm volatile(
+        "{ .reg .pred absent; setp.eq.u32 absent, %2, 0;"
+        "cp.async.cg.shared.global [%0], [%1], 16, absent; }" ::"r"(shared_address(target)),
+        "l"(source), "r"(static_cast<unsigned>(present))
+        : "memory");
   } else {
-    *target = present ? source[index] : Vector{};
+    *target = present ? *source : Vector{};
   }
 }
 
@@ -136,10 +132,21 @@ __device__ inline HalfPair to_half_pair(float first, float second) {
   }
 }
 
-// Each hex digit of `selector` picks a byte of `bytes`; adding 8 spreads its top bit instead.
-__device__ inline unsigned pick_bytes(unsigned bytes, unsigned selector) {
-  asm("prmt.b32 %0, %0, 0, %1;" : "+r"(bytes) : "r"(selector));
-  return bytes;
+// Each hex digit of `selector` picks one of the 8 bytes; adding 8 spreads its top bit instead.
+__device__ inline unsigned pick_bytes(unsigned low, unsigned high, unsigned selector) {
+  asm("prmt.b32 %0, %0, %1, %2;" : "+r"(low) : "r"(high), "r"(selector));
+  return low;
+}
+
+// The compiler would take two instructions for this.
+__device__ inline int with_low_four_bits(int bits, int low) {
+  asm("lop3.b32 %0, %0, ~15, %1, 0xea;" : "+r"(bits) : "r"(low));
+  return bits;
+}
+
+// Has `value` computed by this point, such as before a wait, rather than where it is first used.
+__device__ inline void compute_now(int& value) {
+  asm volatile("" : "+r"(value));
 }
 
 // Knowing the bound lets the compiler drop range checks and shorten divisions.

@@ -5,15 +5,15 @@
 
 extern "C" __global__ void __launch_bounds__(Block::threads)
     input_gradient(const Vector* output_gradient, const Places* places, const Vector* weights,
-                   const HalfPair* input, HalfPair* gradient) {
-  convolve(output_gradient, places, weights, nullptr,
-           [&](const Window& window, const Destination& to) {
+                   const HalfPair* input, HalfPair* gradient, Sums* parts, unsigned* arrivals) {
+  const Operands operands = {output_gradient, places, weights, nullptr, parts, arrivals};
+  convolve(operands, [&](const Window& window, const Destination& to) {
 #pragma unroll
-             for (int half = 0; half < 2; ++half) {
-               const HalfPair pair = scaled_gradient(window[0], half);
-               if (!to.holds(half)) continue;
-               const int index = to.pair_index(half);
-               gradient[index] = gated(pair, Gate::closes ? __ldg(input + index) : 0);
-             }
-           });
+    for (int half = 0; half < 2; ++half) {
+      const bool read = Gate::closes && to.holds(half);
+      const HalfPair activation = read ? __ldg(input + to.pair + to.distance(half)) : 0;
+      const HalfPair pair = gated(scaled_gradient(window[0], half), activation);
+      if (to.holds(half)) (gradient + to.pair)[to.distance(half)] = pair;
+    }
+  });
 }

@@ -1,63 +1,77 @@
-// Softmax and cross-entropy for one image, by one warp. Lane l owns classes l, l + 32, and so on.
+// Softmax and cross-entropy for one image, by LANES neighbouring lanes with COUNT classes each.
 #pragma once
 #include <hardware.cuh>
 
-template <class T, class Combine>
-__device__ inline T across_classes(T value, Combine combine) {
-#pragma unroll
-  for (int distance = Loss::classes > 16 ? 16 : 8; distance > 0; distance /= 2) {
-    value = combine(value, __shfl_xor_sync(0xffffffffu, value, distance));
+// class_of(i) and logit_of(i) give a lane's i-th class and its logit. Classes past the last are
+// padding, and their logits are not read.
+template <int LANES, int COUNT, class ClassOf, class LogitOf>
+class Softmax {
+ public:
+  __device__ Softmax(Label label, float smoothing, ClassOf class_of, LogitOf logit_of)
+      : label(label), smoothing(smoothing), class_of(class_of), logit_of(logit_of) {
+    largest = reduce(-3e38f, logit_of, [](float a, float b) { return fmaxf(a, b); });
+    total = sum([&](int i) { return __expf(logit_of(i) - largest); });
   }
-  return value;
-}
 
-// In training, `losses` has a running total for each slot of the batch. In evaluation, it and
-// `predictions` have an entry for each image of the split.
-struct Scores {
-  double* losses;
-  int* predictions;
-  int index;
+  // Not divided by the batch size, which would underflow fp16: the update does that.
+  __device__ float gradient(int i) const {
+    if (class_of(i) >= Loss::classes) return 0.f;
+    return label.weight * (__expf(logit_of(i) - largest) * (1.f / total) - target(i));
+  }
+
+  // In training, `losses` has a running total for each slot of the batch. In evaluation, it and
+  // `predictions` have an entry for each image of the split.
+  __device__ void score(double* losses, int* predictions, int index, bool live) const {
+    const bool writes = live && thread_index() % LANES == 0;
+    const float loss =
+        __logf(total) + sum([&](int i) { return target(i) * (largest - logit_of(i)); });
+    if constexpr (Loss::training) {
+      // A total has one writer a step, so it repeats; the atomic only spares waiting for a load.
+      if (writes) atomicAdd(losses + index, static_cast<double>(label.weight * loss));
+    } else {
+      const auto candidate = [&](int i) {
+        return logit_of(i) == largest ? class_of(i) : Loss::classes - 1;
+      };
+      const int prediction =
+          reduce(Loss::classes - 1, candidate, [](int a, int b) { return min(a, b); });
+      if (writes) losses[index] = loss;
+      if (writes) predictions[index] = prediction;
+    }
+  }
+
+ private:
+  __device__ float target(int i) const {
+    return (class_of(i) == label.index ? 1.f - smoothing : 0.f) + smoothing * (1.f / Loss::classes);
+  }
+
+  template <class T, class Term, class Combine>
+  __device__ T reduce(T value, Term term, Combine combine) const {
+#pragma unroll 32
+    for (int i = 0; i < COUNT; ++i) {
+      if (class_of(i) < Loss::classes) value = combine(value, term(i));
+    }
+#pragma unroll
+    for (int distance = LANES / 2; distance > 0; distance /= 2) {
+      value = combine(value, __shfl_xor_sync(0xffffffffu, value, distance));
+    }
+    return value;
+  }
+
+  template <class Term>
+  __device__ float sum(Term term) const {
+    return reduce(0.f, term, [](float a, float b) { return a + b; });
+  }
+
+  Label label;
+  float smoothing;
+  ClassOf class_of;
+  LogitOf logit_of;
+  float largest;
+  float total;
 };
 
-// Reads logit(c) for each class. In training, calls store(c, gradient) for c below `stored`.
-// The gradient is not divided by the batch size, which would underflow fp16: the update does it.
-template <class Logit, class Store>
-__device__ inline void cross_entropy(int label, float smoothing, Scores scores, Logit logit,
-                                     int stored, Store store) {
-  const int lane = thread_index() % 32;
-  const auto add = [](float a, float b) { return a + b; };
-  float largest = -3e38f;
-  for (int c = lane; c < Loss::classes; c += 32) {
-    largest = fmaxf(largest, logit(c));
-  }
-  largest = across_classes(largest, [](float a, float b) { return fmaxf(a, b); });
-
-  const auto target = [&](int c) {
-    return (c == label ? 1.f - smoothing : 0.f) + smoothing / Loss::classes;
-  };
-  float total = 0.f;
-  float expected_logit = 0.f;
-  int prediction = Loss::classes - 1;
-  for (int c = lane; c < Loss::classes; c += 32) {
-    total += __expf(logit(c) - largest);
-    expected_logit += target(c) * (logit(c) - largest);
-    if (logit(c) == largest) prediction = min(prediction, c);
-  }
-  total = across_classes(total, add);
-  const float loss = __logf(total) - across_classes(expected_logit, add);
-
-  if constexpr (Loss::training) {
-    for (int c = lane; c < stored; c += 32) {
-      const bool real = c < Loss::classes;
-      store(c, to_half(real ? __fdividef(__expf(logit(c) - largest), total) - target(c) : 0.f));
-    }
-    // Each total has one writer a step, so the result repeats; an atomic spares waiting for a load.
-    if (lane == 0) atomicAdd(scores.losses + scores.index, static_cast<double>(loss));
-  } else {
-    prediction = across_classes(prediction, [](int a, int b) { return min(a, b); });
-    if (lane == 0) {
-      scores.losses[scores.index] = loss;
-      scores.predictions[scores.index] = prediction;
-    }
-  }
+template <int LANES, int COUNT, class ClassOf, class LogitOf>
+__device__ inline auto softmax_of(Label label, float smoothing, ClassOf class_of,
+                                  LogitOf logit_of) {
+  return Softmax<LANES, COUNT, ClassOf, LogitOf>(label, smoothing, class_of, logit_of);
 }

@@ -4,17 +4,22 @@
 #include <ordering.cuh>
 
 extern "C" __global__ void __launch_bounds__(Block::threads)
-    softmax(const Step* step, const Recipe* recipe, const int* labels, const unsigned short* logits,
-            unsigned short* logit_gradients, double* losses, int* predictions) {
+    softmax(const Step* step, const Recipe* recipe, const Label* labels,
+            const unsigned short* logits, unsigned short* logit_gradients, double* losses,
+            int* predictions) {
   constexpr int ROW = 8 * divide_up(Loss::classes, 8);
+  constexpr int COUNT = divide_up(Loss::classes, 32);
   const int image = (blockIdx.x * Block::threads + threadIdx.x) / 32;
-  const float smoothing = Loss::training ? load_fresh(&recipe->label_smoothing) : 0.f;
-  const int first = Loss::training ? 0 : load_fresh(&step->position);
+  const float smoothing = Loss::training ? recipe->label_smoothing : 0.f;
+  const int first = Loss::training ? 0 : step->position;
   begin_work();
   near_end_of_work();
   if (image >= Loss::images) return;
-  cross_entropy(
-      labels[image], smoothing, {losses, predictions, first + image},
-      [&](int c) { return from_half(logits[image * ROW + c]); }, ROW,
-      [&](int c, unsigned short gradient) { logit_gradients[image * ROW + c] = gradient; });
+  const auto class_of = [](int i) { return 32 * i + static_cast<int>(thread_index() % 32); };
+  const auto logit_of = [&](int i) { return from_half(logits[image * ROW + class_of(i)]); };
+  const auto softmax = softmax_of<32, COUNT>(labels[image], smoothing, class_of, logit_of);
+  for (int i = 0; Loss::training && class_of(i) < ROW; ++i) {
+    logit_gradients[image * ROW + class_of(i)] = to_half(softmax.gradient(i));
+  }
+  softmax.score(losses, predictions, first + image, true);
 }

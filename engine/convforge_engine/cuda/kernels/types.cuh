@@ -11,16 +11,31 @@ struct alignas(16) Vector {
   HalfPair pairs[4];
 };
 
-// For each channel of a pooled Vector, a byte: which place of the window won, in row-major order.
+// For each channel of a pooled Vector, a byte that says which place of the window won.
 struct alignas(8) Places {
   unsigned quads[2];
 };
-constexpr unsigned NO_PLACE = 0x7f;  // the activation was zero, so no gradient flows back
+constexpr unsigned NO_PLACE = 15;  // the activation was zero, so no gradient flows back
+
+// Places are in row-major order. Their codes count down, so that the first wins a tie.
+__device__ constexpr unsigned place_code(int place) {
+  return 8 - place;
+}
 
 // A warp's 16x8 tile of sums. Lane l has columns 2 (l % 4) and the next, of rows l / 4 and
 // l / 4 + 8, in row-major order.
 struct alignas(16) Sums {
   float values[4];
+
+  __device__ Sums operator+(const Sums& other) const {
+    return {values[0] + other.values[0], values[1] + other.values[1], values[2] + other.values[2],
+            values[3] + other.values[3]};
+  }
+};
+
+struct alignas(8) Label {
+  int index;
+  float weight;  // of its class, in the loss
 };
 
 // A row of the table in schedule.py.

@@ -1,13 +1,11 @@
 // One launch that updates every weight: it adds up the partial gradients, applies the optimizer
 // to the fp32 parameters, and refreshes their fp16 copy.
 //
-// Each block has a Task within one layer. Task::lanes neighbouring threads share out the partial
-// gradients of four parameters, and the first of them does the update.
+// Each block has a Task: up to 2^width_bits Quads of one layer. Its threads form rows of that
+// width, which share out the partial gradients. The first row adds them up and does the update.
 #include <ordering.cuh>
 
-struct alignas(16) Quad {
-  float values[4];
-};
+using Quad = Sums;
 
 struct alignas(8) HalfQuad {
   HalfPair pairs[2];
@@ -20,31 +18,37 @@ struct Task {
   int first_partial;
   int partial_stride;
   int partials;
-  int lanes;  // a power of two
+  int width_bits;
 };
 
 __device__ inline Quad sum_partials(const Quad* partials, Task task, bool active) {
+  if (task.partials == 1) return active ? load_fresh(partials) : Quad{};
   constexpr int IN_FLIGHT = 8;
+  const int row = threadIdx.x >> task.width_bits;
+  const int rows = Block::threads >> task.width_bits;
   Quad total{};
-  for (int first = threadIdx.x & (task.lanes - 1); first < task.partials;
-       first += IN_FLIGHT * task.lanes) {
+#pragma unroll 1
+  for (int first = row; active && first < task.partials; first += IN_FLIGHT * rows) {
     Quad parts[IN_FLIGHT];
 #pragma unroll
     for (int i = 0; i < IN_FLIGHT; ++i) {
-      const int partial = first + i * task.lanes;
-      const bool present = active && partial < task.partials;
-      parts[i] = present ? load_fresh(partials + partial * task.partial_stride) : Quad{};
+      const int partial = first + i * rows;
+      parts[i] =
+          partial < task.partials ? load_fresh(partials + partial * task.partial_stride) : Quad{};
     }
 #pragma unroll
-    for (int i = 0; i < 4 * IN_FLIGHT; ++i) {
-      total.values[i % 4] += parts[i / 4].values[i % 4];
+    for (int i = 0; i < IN_FLIGHT; ++i) {
+      total = total + parts[i];
     }
   }
-  for (int distance = task.lanes / 2; distance > 0; distance /= 2) {
-#pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      total.values[i] += __shfl_xor_sync(0xffffffffu, total.values[i], distance);
-    }
+  if (rows == 1) return total;
+
+  Quad* totals = reinterpret_cast<Quad*>(shared_memory) + threadIdx.x;
+  *totals = total;
+  __syncthreads();
+#pragma unroll 4
+  for (int other = 1; row == 0 && other < rows; ++other) {
+    total = total + totals[other << task.width_bits];
   }
   return total;
 }
@@ -69,12 +73,12 @@ __device__ inline void sgd(float& parameter, float& velocity, float gradient, co
 extern "C" __global__ void __launch_bounds__(Block::threads)
     update(const Step* step_row, const Recipe* job, const Task* tasks, const Quad* partials,
            Quad* parameters, Quad* first_moments, Quad* second_moments, HalfQuad* weights) {
-  const Task task = load_fresh(tasks + blockIdx.x);
-  const Step step = load_fresh(step_row);
-  const Recipe recipe = load_fresh(job);
-  const int own = threadIdx.x / task.lanes;
+  const Task task = tasks[blockIdx.x];
+  const Step step = *step_row;
+  const Recipe recipe = *job;
+  const int own = threadIdx.x & ((1 << task.width_bits) - 1);
   const int index = task.first + own;
-  const bool updates = own < task.count && own * task.lanes == threadIdx.x;
+  const bool updates = threadIdx.x < task.count;
   Quad parameter{}, first{}, second{};
   if (updates) {
     parameter = load_fresh(parameters + index);

@@ -17,6 +17,7 @@
 #define __device__
 #define __global__
 #define __launch_bounds__(...)
+#define __builtin_assume(fact) assert(fact)
 #define __expf expf
 #define __logf logf
 #include <types.cuh>
@@ -103,11 +104,11 @@ static void run_block(void (*body)()) {
   assert(shared_memory[std::size(shared_memory) - 1].pairs[0] == ~0u);
 }
 
-template <class... Pointers>
-static void call(void (*kernel)(Pointers...)) {
+template <class... Parameters>
+static void call(void (*kernel)(Parameters...)) {
   [&]<size_t... I>(std::index_sequence<I...>) {
-    kernel(static_cast<Pointers>(arguments[I])...);
-  }(std::index_sequence_for<Pointers...>{});
+    kernel(*reinterpret_cast<const Parameters*>(arguments + I)...);
+  }(std::index_sequence_for<Parameters...>{});
 }
 
 template <auto KERNEL>
@@ -157,11 +158,28 @@ T load_fresh(const T* source) {
   return *source;
 }
 
+inline unsigned __shfl_sync(unsigned, unsigned value, int lane) {
+  return emulation::exchange(value)[lane];
+}
+inline unsigned atomicInc(unsigned* count, unsigned last) {
+  return std::exchange(*count, *count < last ? *count + 1 : 0);
+}
+inline void __syncwarp() {
+  emulation::exchange(0);
+}
+inline void __threadfence() {}
+inline int with_low_four_bits(int bits, int low) {
+  return bits & ~15 | low;
+}
+inline void compute_now(int&) {}
+inline int __float_as_int(float value) {
+  return std::bit_cast<int>(value);
+}
+inline float __int_as_float(int bits) {
+  return std::bit_cast<float>(bits);
+}
 inline int __clz(unsigned bits) {
   return std::countl_zero(bits);
-}
-inline float __fdividef(float a, float b) {
-  return a / b;
 }
 inline void atomicAdd(double* total, double value) {
   *total += value;
@@ -181,9 +199,9 @@ inline HalfPair to_half_pair(float a, float b) {
   return to_half(a) | unsigned(to_half(b)) << 16;
 }
 
-static void start_copy(Vector* target, const Vector* source, int index, bool present) {
+static void start_copy(Vector* target, const Vector* source, bool present) {
   assert(emulation::in_shared_memory(target));
-  emulation::self().copies.emplace_back(target, present ? source[index] : Vector{});
+  emulation::self().copies.emplace_back(target, present ? *source : Vector{});
   memset(target, 0xff, sizeof(Vector));
 }
 
@@ -238,10 +256,11 @@ template <int DEPTH>
   }
 }
 
-static unsigned pick_bytes(unsigned bytes, unsigned selector) {
+static unsigned pick_bytes(unsigned low, unsigned high, unsigned selector) {
   unsigned picked = 0;
   for (int i = 0; i < 4; ++i) {
-    const unsigned digit = selector >> 4 * i & 15, byte = bytes >> 8 * (digit & 3) & 0xff;
+    const unsigned digit = selector >> 4 * i & 15;
+    const unsigned byte = (digit & 4 ? high : low) >> 8 * (digit & 3) & 0xff;
     picked |= (digit & 8 ? (byte >> 7) * 0xff : byte) << 8 * i;
   }
   return picked;

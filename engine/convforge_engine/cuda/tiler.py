@@ -1,0 +1,84 @@
+"""Chooses tilings, and how kernels that run side by side share the multiprocessors."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple, TypeVar
+
+import numpy as np
+
+from convforge_engine.cuda.cache import Cache
+from convforge_engine.cuda.candidates import candidates_for
+from convforge_engine.cuda.cost import estimate
+from convforge_engine.cuda.geometry import Convolution
+from convforge_engine.cuda.target import Target
+from convforge_engine.cuda.tiles import ConvolutionTiling, GradientTiling, Tiling
+
+T = TypeVar("T", bound=Tiling)
+
+LAUNCH_NANOSECONDS = 500  # from one kernel's end until the next goes on
+LAYERS_A_LAUNCH = 8  # more would be slow to compile
+SHARES = (1, 2, 3, 4, 6, 8, 10, 12, 14, 16, 18, 20, 22, 24, 28, 33)  # in 33rds of the GPU
+
+
+class _Option(NamedTuple):
+    nanoseconds: float
+    multiprocessors: int  # that it keeps busy
+    blank: GradientTiling
+
+
+@dataclass(frozen=True)
+class Tiler:
+    target: Target
+    cache: Cache
+
+    def for_convolution(self, convolution: Convolution) -> ConvolutionTiling:
+        return self.choose(ConvolutionTiling(convolution, self.target))
+
+    def for_weight_gradients(
+        self, convolutions: Sequence[Convolution]
+    ) -> list[list[GradientTiling]]:
+        """A tiling for each, in order, grouped by launch."""
+        return [[self.choose(blank) for blank in launch] for launch in self.share_out(convolutions)]
+
+    def choose(self, blank: T) -> T:
+        return self._best(blank)[0]
+
+    def share_out(self, convolutions: Sequence[Convolution]) -> list[list[GradientTiling]]:
+        """Gives each weight gradient a target of its own: its share of the multiprocessors.
+
+        Side by side, their waits for memory overlap and each leaves fewer partial gradients. If
+        that is no faster, each has the whole GPU in turn.
+        """
+        if len(convolutions) > LAYERS_A_LAUNCH:
+            half = len(convolutions) // 2
+            return self.share_out(convolutions[:half]) + self.share_out(convolutions[half:])
+        options = [self._options(convolution) for convolution in convolutions]
+        in_turn = sum(row[-1].nanoseconds + LAUNCH_NANOSECONDS for row in options)
+        for deadline in sorted(option.nanoseconds for row in options for option in row):
+            timely = [
+                [option for option in row if option.nanoseconds <= deadline] for row in options
+            ]
+            picks = [min(row, key=lambda option: option.multiprocessors) for row in timely if row]
+            busy = sum(option.multiprocessors for option in picks)
+            if all(timely) and busy <= self.target.multiprocessors and deadline < in_turn:
+                return [[option.blank for option in picks]]
+        return [[row[-1].blank] for row in options]
+
+    def _options(self, convolution: Convolution) -> list[_Option]:
+        options = []
+        for share in sorted({max(1, self.target.multiprocessors * each // 33) for each in SHARES}):
+            blank = GradientTiling(convolution, replace(self.target, multiprocessors=share))
+            tiling, nanoseconds = self._best(blank)
+            options.append(_Option(nanoseconds, min(tiling.workers * tiling.slices, share), blank))
+        return options
+
+    def _best(self, blank: T) -> tuple[T, float]:
+        def search() -> bytes:
+            candidates = candidates_for(blank)
+            estimates = estimate(candidates)
+            best = candidates.pick(np.argmin(estimates))
+            return json.dumps([best.choices(), estimates.min()], default=int).encode()
+
+        choices, nanoseconds = json.loads(self.cache.get(repr(blank), search))
+        return replace(blank, **choices), nanoseconds
