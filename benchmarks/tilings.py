@@ -140,6 +140,7 @@ def sample(
             microseconds(trials[0][0])
         for (_, tiling), (plan, *_) in zip(tilings, trials, strict=True):
             facts = {"workload": workload.name, "kind": type(tiling).__name__, "seed": seed}
+            facts["multiprocessors"] = gpu.target.multiprocessors
             yield facts | {"tiling": asdict(tiling), "microseconds": microseconds(plan)}
 
 
@@ -162,8 +163,8 @@ def measure(path: Path, workloads: list[Workload], count: int, seed: int, second
             print(f"{workload.name}: {len(times)} samples, {times[0]:.1f} us a step", flush=True)
 
 
-def read_samples(path: Path) -> dict[str, list[list[tuple[Tiling, float]]]]:
-    """By kind of tiling: groups of samples that differ in one kernel alone, in nanoseconds."""
+def read_samples(path: Path) -> list[list[tuple[Tiling, float]]]:
+    """Groups of samples that differ in one kernel alone, in nanoseconds."""
     groups: dict[tuple[Any, ...], list[tuple[Tiling, float]]] = defaultdict(list)
     for each in map(json.loads, path.read_text().splitlines()):
         choices = each["tiling"]
@@ -171,25 +172,41 @@ def read_samples(path: Path) -> dict[str, list[list[tuple[Tiling, float]]]]:
         maps = {side: Map(**sizes[side]) for side in ("input", "output")}
         tiling = KINDS[each["kind"]](Convolution(**sizes | maps), target, **choices)
         key = each["kind"], each["workload"], each["seed"], tiling.convolution
-        groups[key].append((tiling, 1000 * each["microseconds"]))
-    return {kind: [group for key, group in groups.items() if key[0] == kind] for kind in KINDS}
+        # On a GPU with room to spare, blocks beyond a kernel's share would not wait their turn.
+        if target.multiprocessors >= min(tiling.workers * tiling.slices, each["multiprocessors"]):
+            groups[key].append((tiling, 1000 * each["microseconds"]))
+    return list(groups.values())
 
 
 def fit(groups: list[list[tuple[Tiling, float]]]) -> dict[str, float]:
-    """Least squares within each group, trusting its fast samples most."""
+    """Fits the differences within each group, trusting its fast samples most and outliers least."""
     from sklearn.linear_model import LinearRegression
 
-    rows = []
-    for group in groups:
-        table = np.array([[*work_of(tiling).values(), spent] for tiling, spent in group], float)
-        spent = table[:, -1]
-        trust = 1 / (spent - spent.min() + 0.1 * spent.min())
-        rows.append((table - np.average(table, 0, trust**2)) * trust[:, None])
-    table = np.concatenate(rows)
-    scale = np.maximum(table[:, :-1].std(axis=0), 1e-9)
-    regression = LinearRegression(fit_intercept=False, positive=True)
-    weights = regression.fit(table[:, :-1] / scale, table[:, -1]).coef_ / scale
-    names = work_of(groups[0][0][0])
+    works = [[work_of(tiling) for tiling, _ in group] for group in groups]
+    names = list({name: None for group in works for name in group[0]})
+    tables = [
+        np.column_stack(
+            [
+                [[work.get(name, 0) for name in names] for work in rows],
+                [spent for _, spent in group],
+            ]
+        )
+        for rows, group in zip(works, groups, strict=True)
+    ]
+    weights = np.zeros(len(names))
+    for _ in range(8):
+        rows = []
+        for table in tables:
+            spent = table[:, -1]
+            trust = 1 / (spent - 0.8 * spent.min())
+            if weights.any():
+                errors = spent - table[:, :-1] @ weights
+                trust /= np.sqrt(0.015 + np.abs(errors - np.median(errors)) * trust)
+            rows.append((table - np.average(table, 0, trust**2)) * trust[:, None])
+        work, spent = np.hsplit(np.concatenate(rows), [-1])
+        scale = np.maximum(work.std(axis=0), 1e-9)
+        regression = LinearRegression(fit_intercept=False, positive=True)
+        weights = regression.fit(work / scale, spent[:, 0]).coef_ / scale
     return {name: float(f"{w:.3g}") for name, w in zip(names, weights, strict=True) if w}
 
 
@@ -203,11 +220,10 @@ def main() -> None:
     parser.add_argument("--seconds", type=float, default=600, help="start no network after this")
     options = parser.parse_args()
     if options.action == "measure":
-        workloads = SMALL + random_workloads(options.random, options.seed)
+        workloads = SMALL + random_workloads(options.random, options.seed)[::-1]
         measure(options.samples, workloads, options.tilings, options.seed, options.seconds)
     else:
-        for kind, groups in read_samples(options.samples).items():
-            print(kind, fit(groups))
+        print(fit(read_samples(options.samples)))
 
 
 if __name__ == "__main__":

@@ -70,12 +70,14 @@ def _vary_cells(tiling: T, unit: int, matrix_cells: int) -> T:
     convolution = tiling.convolution
     units, images = convolution.height // unit, convolution.output.images
     heights = {unit * divide_up(units, parts) for parts in range(1, units + 1)}
+    heights.add(max(unit, convolution.input_pool))
     tiling = tiling.vary("cell_height", (size for size in heights if size <= MAX_CELL_HEIGHT))
     tiling = tiling.vary("tile_rows", range(1, 17))
     rows = divide_up(convolution.height, tiling.cell_height)
     tiling = tiling.pick(tiling.tile_rows == divide_up(rows, tiling.cells.tiles_down))
     across = convolution.width // tiling.cell_width
-    widths = (size for size in _even_parts(across, 64) if size >= min(across, 16 // unit**2))
+    widths = {size for size in _even_parts(across, 64) if size >= min(across, 16 // unit**2)}
+    widths |= {min(across, size + -size % convolution.input_pool) for size in widths}
     tiling = tiling.vary("tile_columns", widths)
     tiling = tiling.vary("tile_images", (min(size, images) for size in SIZES))
 

@@ -11,15 +11,6 @@ Structs = dict[str, Any]
 
 
 @dataclass(frozen=True)
-class Order:
-    """See kernels/ordering.cuh."""
-
-    beside: bool = False
-    releases_early: bool = False
-    weights_ready: bool = True  # false for the first layer, whose input is ready instead
-
-
-@dataclass(frozen=True)
 class Block:
     threads: int
     count_x: int
@@ -46,14 +37,11 @@ class Kernel:
     part_bytes: int = 0  # of scratch in device memory, for teams of blocks
 
     @classmethod
-    def specialise(
-        cls, name: str, target: Target, order: Order, block: Block, structs: Structs
-    ) -> "Kernel":
+    def specialise(cls, name: str, target: Target, block: Block, structs: Structs) -> "Kernel":
         """Each entry becomes a struct of constants, such as `Cells::height`. A list becomes a
         template with a specialisation for each item, such as `Layer<0>`, and `LAYER_COUNT`."""
         shared: Structs = {
             "Target": {"capability": target.capability},
-            "Order": vars(order),
             "Block": {"threads": block.threads, "shared_bytes": block.shared_bytes},
         }
         lines = [_declaration(*named) for named in (shared | structs).items()]

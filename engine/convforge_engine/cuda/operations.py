@@ -15,7 +15,7 @@ from convforge_engine.cuda.geometry import (
     divide_up,
     groups_of,
 )
-from convforge_engine.cuda.kernel import Block, Kernel, Order, Structs
+from convforge_engine.cuda.kernel import Block, Kernel, Structs
 from convforge_engine.cuda.target import Target
 from convforge_engine.cuda.tiler import Tiler
 from convforge_engine.cuda.tiles import GradientTiling, Tiling
@@ -35,7 +35,7 @@ class Operations:
     def target(self) -> Target:
         return self.tiler.target
 
-    def gather(self, network: Network, first: Convolution, training: bool, order: Order) -> Kernel:
+    def gather(self, network: Network, first: Convolution, training: bool) -> Kernel:
         layer, image, batch = network.layers[0], network.image, first.input
         whole = layer.input != image
         columns = image.width if whole else batch.width + layer.kernel - 1
@@ -59,11 +59,9 @@ class Operations:
         }
         bands = divide_up(image.height, rows)
         block = Block(GATHER_THREADS, batch.images, bands, VECTOR_BYTES * (1 + vectors))
-        return self._kernel("gather", order, block, structs)
+        return self._kernel("gather", block, structs)
 
-    def forward(
-        self, convolution: Convolution, layer: Layer, index: int, training: bool, order: Order
-    ) -> Kernel:
+    def forward(self, convolution: Convolution, layer: Layer, index: int, training: bool) -> Kernel:
         dropout = layer.dropout if training else 0.0
         activation = {
             "relu": layer.relu,
@@ -72,12 +70,16 @@ class Operations:
             "units": layer.filters,
             "layer": index if dropout else 0,
         }
-        return self._convolve("forward", convolution, order, {"Activation": activation})
+        return self._convolve(
+            "forward", convolution, {"Activation": activation, "Order": {"first": index == 0}}
+        )
 
-    def input_gradient(self, convolution: Convolution, source: Layer, order: Order) -> Kernel:
-        return self._convolve("input_gradient", convolution.reversed(), order, _gate(source))
+    def input_gradient(self, convolution: Convolution, source: Layer) -> Kernel:
+        return self._convolve(
+            "input_gradient", convolution.reversed(), _gate(source) | {"Order": {"first": False}}
+        )
 
-    def weight_gradients(self, tilings: Sequence[GradientTiling], order: Order) -> Kernel:
+    def weight_gradients(self, tilings: Sequence[GradientTiling]) -> Kernel:
         *firsts, blocks = accumulate((each.workers * each.slices for each in tilings), initial=0)
         layers = [
             _gradient_structs(each) | {"first_block": first}
@@ -85,13 +87,9 @@ class Operations:
         ]
         shared_bytes = max(each.shared_bytes for each in tilings)
         block = Block(tilings[0].threads, int(blocks), shared_bytes=int(shared_bytes))
-        return self._kernel(
-            "weight_gradients", order, block.spread_over(self.target), {"Layer": layers}
-        )
+        return self._kernel("weight_gradients", block.spread_over(self.target), {"Layer": layers})
 
-    def classify(
-        self, network: Network, last: Convolution, training: bool, order: Order
-    ) -> Kernel | None:
+    def classify(self, network: Network, last: Convolution, training: bool) -> Kernel | None:
         """None if the classifier is too large to be done in one kernel."""
         images, classes, groups = last.input.images, last.output.groups, last.input.groups
         filters, channels = classes + classes % 2, groups + groups % 2
@@ -106,25 +104,24 @@ class Operations:
         loss = _loss(network, images, training) | {"passes_gradient_back": training and has_source}
         structs: Structs = {
             "Loss": loss,
+            "Order": {"first": not has_source},
             "Weights": {"filter_groups": classes, "channel_groups": groups, "overhang": True},
             "WeightBox": Box((filters, 1, channels, 8), block.threads).constants,
             "FeatureBox": Box((1, 1, 8, channels), block.threads).constants,
         }
-        return self._kernel(
-            "classify", order, block, structs | _gate(network.layers[-1 - has_source])
-        )
+        return self._kernel("classify", block, structs | _gate(network.layers[-1 - has_source]))
 
-    def softmax(self, network: Network, images: int, training: bool, order: Order) -> Kernel:
+    def softmax(self, network: Network, images: int, training: bool) -> Kernel:
         block = Block(128, divide_up(images, 4))
-        return self._kernel("softmax", order, block, {"Loss": _loss(network, images, training)})
+        return self._kernel("softmax", block, {"Loss": _loss(network, images, training)})
 
-    def update(self, tasks: int, adamw: bool, order: Order) -> Kernel:
+    def update(self, tasks: int, adamw: bool) -> Kernel:
         block = Block(
             UPDATE_THREADS, tasks, shared_bytes=VECTOR_BYTES * UPDATE_THREADS
         ).spread_over(self.target)
-        return self._kernel("update", order, block, {"Optimizer": {"adamw": adamw}})
+        return self._kernel("update", block, {"Optimizer": {"adamw": adamw}})
 
-    def _convolve(self, name: str, convolution: Convolution, order: Order, own: Structs) -> Kernel:
+    def _convolve(self, name: str, convolution: Convolution, own: Structs) -> Kernel:
         tiling = self.tiler.for_convolution(convolution)
         groups = convolution.output.groups, convolution.input.groups
         filters, channels = groups[::-1] if convolution.backward else groups
@@ -154,17 +151,18 @@ class Operations:
                 "unroll": _unroll(tiling.channel_tiles * columns * tiling.patch.row_products),
             },
         }
-        sizes = tiling.threads, tiling.workers, tiling.slices, tiling.shared_bytes
+        sizes = tiling.threads, tiling.workers * tiling.slices, 1, tiling.shared_bytes
         block = Block(*map(int, sizes)).spread_over(self.target)
-        kernel = self._kernel(name, order, block, _input_structs(tiling) | structs | own)
+        kernel = self._kernel(name, block, _input_structs(tiling) | structs | own)
         return replace(kernel, part_bytes=int(tiling.part_bytes))
 
-    def _kernel(self, name: str, order: Order, block: Block, structs: Structs) -> Kernel:
-        return Kernel.specialise(name, self.target, order, block, structs)
+    def _kernel(self, name: str, block: Block, structs: Structs) -> Kernel:
+        return Kernel.specialise(name, self.target, block, structs)
 
 
 def _input_structs(tiling: Tiling) -> Structs:
-    names = ["height", "width", "images", "rows", "columns", "count", "tiles_down", "tiles_across", "tiles", "overhang"]
+    names = ["height", "width", "images", "rows", "columns", "count"]
+    names += ["tiles_down", "tiles_across", "tiles", "overhang"]
     return {
         "Cells": {name: getattr(tiling.cells, name) for name in names}
         | {"workers": tiling.workers},

@@ -2,25 +2,23 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from convforge_engine.cuda.geometry import VECTOR_BYTES, divide_up
-from convforge_engine.cuda.kernel import Kernel, Order
+from convforge_engine.cuda.kernel import Kernel
 from convforge_engine.cuda.layout import ParameterLayout, convolutions_of
 from convforge_engine.cuda.operations import UPDATE_THREADS, Operations
 from convforge_engine.cuda.tiles import GradientTiling
 from convforge_engine.network import Network
 
-FOLLOWS = Order(releases_early=True)
-BESIDE = Order(beside=True, releases_early=True)
 GRAPH_STEPS = 32
 GATHERED_BYTES = 12 * 2**20  # small enough to stay in the GPU's cache until it is read
 LABEL_BYTES = 8
-PARTIALS_A_THREAD = 3
+UPDATE_BLOCKS = 5  # that one multiprocessor holds
 MAX_ROWS = 32
 
 
@@ -69,7 +67,7 @@ class Plan:
         self.step: list[Launch] = []
 
     def _gather(self, training: bool) -> Launch:
-        kernel = self.operations.gather(self.network, self.convolutions[0], training, BESIDE)
+        kernel = self.operations.gather(self.network, self.convolutions[0], training)
         sources = "step", "recipe", "channels", "split_size", "images", "image_labels"
         return _launch("gather", kernel, *sources, "class_weights", "batch", "labels")
 
@@ -100,22 +98,21 @@ class Plan:
 
     def _forward_pass(self, training: bool) -> list[Launch]:
         hidden = [self._forward(index, training) for index in range(self.last)]
-        order = replace(FOLLOWS, weights_ready=self.last > 0)
         scores = "losses", None if training else "predictions"
         gradient = self._map("gradient", self.last) if training else None
-        if kernel := self.operations.classify(self.network, self.convolutions[-1], training, order):
+        if kernel := self.operations.classify(self.network, self.convolutions[-1], training):
             back = self._map("gradient", self.last - 1) if training and self.last else None
             layer = self._input(self.last), self._weights(self.last), self._biases(self.last)
             arguments = "step", "recipe", "labels", *layer, gradient, back, *scores
             return [*hidden, _launch("classify", kernel, *arguments)]
-        kernel = self.operations.softmax(self.network, self.images, training, FOLLOWS)
+        kernel = self.operations.softmax(self.network, self.images, training)
         logits = self._map("output", self.last)
         softmax = _launch("softmax", kernel, "step", "recipe", "labels", logits, gradient, *scores)
         return [*hidden, self._forward(self.last, training), softmax]
 
     def _forward(self, index: int, training: bool) -> Launch:
-        layer, order = self.network.layers[index], replace(FOLLOWS, weights_ready=index > 0)
-        kernel = self.operations.forward(self.convolutions[index], layer, index, training, order)
+        layer = self.network.layers[index]
+        kernel = self.operations.forward(self.convolutions[index], layer, index, training)
         inputs = "step", self._input(index), self._weights(index), self._biases(index)
         outputs = self._map("output", index), self._places(index) if training else None
         return _launch(
@@ -154,15 +151,18 @@ class TrainingPlan(Plan):
         self.step.append(self.gather)
         for tilings in operations.tiler.for_weight_gradients(self.convolutions):
             self.step.append(self._weight_gradients(tilings))
-        self.tasks = self._update_tasks()
+        # Few partials a thread spread the loads best, if all the blocks can still run at once.
+        options = [self._update_tasks(each) for each in (2, 4, 8)]
+        room = UPDATE_BLOCKS * operations.target.multiprocessors
+        self.tasks = next((tasks for tasks in options if len(tasks) <= room), options[-1])
         self.buffers["tasks"] = self.tasks.nbytes
-        kernel = operations.update(len(self.tasks), adamw, FOLLOWS)
+        kernel = operations.update(len(self.tasks), adamw)
         state = "parameters", "first_moment", "second_moment", "weights"
         self.step.append(_launch("update", kernel, "step", "recipe", "tasks", "partials", *state))
 
     def _input_gradient(self, index: int) -> Launch:
         source, layer = self.network.layers[index - 1 : index + 1]
-        kernel = self.operations.input_gradient(self.convolutions[index], source, FOLLOWS)
+        kernel = self.operations.input_gradient(self.convolutions[index], source)
         inputs = self._map("gradient", index), self._places(index), self._weights(index)
         outputs = self._input(index), self._map("gradient", index - 1)
         return _launch(
@@ -171,22 +171,24 @@ class TrainingPlan(Plan):
 
     def _weight_gradients(self, tilings: Sequence[GradientTiling]) -> Launch:
         """For the next layers that have none yet."""
-        arguments: list[str | Pointer | None] = []
+        layers = []
         for index, tiling in enumerate(tilings, start=len(self.partials)):
             partials = Pointer("partials", self.buffers["partials"])
             self.partials.append((partials.offset // 4, int(tiling.workers)))
             self.buffers["partials"] += 4 * int(tiling.workers) * tiling.convolution.parameter_count
             inputs = self._input(index), self._map("gradient", index), self._places(index)
-            arguments += *inputs, partials
-        return _launch(
-            "weight gradients", self.operations.weight_gradients(tilings, Order()), *arguments
-        )
+            layers.append((tiling, (*inputs, partials)))
+        # Blocks start in order, so those that have to take turns in their share go last.
+        layers.sort(key=lambda layer: layer[0].slices > layer[0].target.multiprocessors)
+        tilings = [tiling for tiling, _ in layers]
+        arguments = [argument for _, own in layers for argument in own]
+        return _launch("weight gradients", self.operations.weight_gradients(tilings), *arguments)
 
-    def _update_tasks(self) -> NDArray[np.int32]:
+    def _update_tasks(self, partials_a_thread: int) -> NDArray[np.int32]:
         """A row for each block, laid out as `Task` in kernels/update.cu."""
         tasks = []
         for index, (first_partial, partials) in enumerate(self.partials):
-            rows = min(MAX_ROWS, 1 << (divide_up(partials, PARTIALS_A_THREAD) - 1).bit_length())
+            rows = min(MAX_ROWS, 1 << (divide_up(partials, partials_a_thread) - 1).bit_length())
             width = UPDATE_THREADS // rows
             quads = self.convolutions[index].parameter_count // 4
             firsts = np.arange(0, quads, width)

@@ -53,7 +53,7 @@ class Tiling:
 
     def vary(self, name: str, values: Iterable[int]) -> Self:
         """Every candidate with each of these values."""
-        options = np.array(sorted(set(values)), np.int32)
+        options = np.array(sorted(set(values)), np.int64)
         count = max(np.size(value) for value in self.choices().values())
         repeated = self.pick(np.repeat(np.arange(count), len(options)))
         return replace(repeated, **{name: np.tile(options, count)})  # type: ignore[arg-type]
@@ -124,15 +124,15 @@ class Tiling:
     def shared_bytes(self) -> Count:
         return VECTOR_BYTES * self.shared_vectors
 
+    @property
+    def register_limit(self) -> Count:
+        """Warps are dealt to four quarters, each with its share, which comes in eights."""
+        return np.minimum(MAX_REGISTERS, REGISTER_FILE // (1024 * divide_up(self.threads, 128)) * 8)
+
     def fitting(self) -> Self:
         """The candidates that a multiprocessor has room for."""
-        # Warps are dealt to four quarters, each with its share of the registers.
-        registers = np.minimum(
-            MAX_REGISTERS, REGISTER_FILE // (1024 * divide_up(self.threads, 128)) * 8
-        )
-        fits = (32 * self.warps <= np.minimum(self.threads, 32 * MAX_WARPS)) & (
-            self.registers <= registers
-        )
+        fits = 32 * self.warps <= np.minimum(self.threads, 32 * MAX_WARPS)
+        fits &= self.registers <= self.register_limit
         fits &= self.input_box.turns <= MAX_COPIES
         return self.pick(fits & (self.shared_bytes <= self.target.shared_bytes))
 

@@ -97,17 +97,16 @@ extern "C" __global__ void __launch_bounds__(Block::threads)
   const float smoothing = Loss::training ? recipe->label_smoothing : 0.f;
   const int first = Loss::training ? 0 : step->position;
 
-  if constexpr (!Order::weights_ready) begin_work();
+  if constexpr (Order::first) follow_earlier_kernels();
   start_weight_copy(shared.weights, weights, 0, 0);
   start_bias_copy(reinterpret_cast<Vector*>(shared.biases), biases, 0, true);
-  if constexpr (Order::weights_ready) begin_work();
+  if constexpr (!Order::first) follow_earlier_kernels();
   start_feature_copy(shared, features);
   const Label label = live ? labels[image] : Label{};
   wait_for_copies();
   __syncthreads();
   multiply_forward(shared, warp, lane);
   __syncthreads();
-  near_end_of_work();
 
   float logits[4 * CLASS_TILES] = {};
 #pragma unroll

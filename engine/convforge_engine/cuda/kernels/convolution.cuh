@@ -1,9 +1,10 @@
 // The convolution behind forward.cu and input_gradient.cu, which differ in how they finish.
 //
-// Block (x, y) makes channel tile y of tiles x, x + Cells::workers, and so on (patch.cuh). It goes
-// through the input's channels in chunks of InputPatch::groups, loading the next chunk or tile
-// while it multiplies. If one chunk holds them all, the weights are loaded only once. Where
-// there are too few outputs to fill the GPU, a team of Depth::blocks shares out the chunks.
+// Block (worker, slice) makes one tile of channels for tiles worker, worker + Cells::workers, and
+// so on (patch.cuh). It goes through the input's channels in chunks of InputPatch::groups, loading
+// the next chunk or tile while it multiplies. If one chunk holds them all, the weights are loaded
+// only once. Where there are too few outputs to fill the GPU, a team of Depth::blocks shares out
+// the chunks.
 //
 // A warp owns Warp::channel_tiles x 16 channels of Warp::cell_tiles x 8 cells, for its share of
 // the depth. Each row of input that it loads serves every filter row, and rows that are padding
@@ -39,8 +40,10 @@ struct WarpRole {
   unsigned team = thread_index() / 32 / Warps::depth;
   unsigned first_cell = team % Warps::cell * 8 * Warp::cell_tiles;
   unsigned first_group = team / Warps::cell * 2 * Warp::channel_tiles;  // within the block
-  unsigned block_rank = Depth::blocks > 1 ? blockIdx.y / CHANNEL_TILES : 0;
-  unsigned channel_tile = blockIdx.y - block_rank * CHANNEL_TILES;
+  unsigned worker = blockIdx.x % Cells::workers;
+  unsigned slice = blockIdx.x / Cells::workers;
+  unsigned block_rank = Depth::blocks > 1 ? slice / CHANNEL_TILES : 0;
+  unsigned channel_tile = slice - block_rank * CHANNEL_TILES;
   unsigned block_group = channel_tile * (TILE_CHANNELS / 8);
 };
 
@@ -208,24 +211,25 @@ __device__ inline void convolve(const Operands& operands, Finish finish) {
     cell_offsets[tile] = cell_offset<Cells, InputPatch>(role.first_cell + 8 * tile + role.lane % 8);
     compute_now(cell_offsets[tile]);
   }
-  loader.aim(blockIdx.x, chunk_group(0));
-  if constexpr (!Order::weights_ready) {
+  loader.aim(role.worker, chunk_group(0));
+  // The first layer follows the update, so its input is ready early; the others' weights are.
+  if constexpr (Order::first) {
     loader.fetch(patch_at(0));
-    begin_work();
+    follow_earlier_kernels();
   }
   fetch_weights(0, 0);
   if constexpr (!Filter::backward) {
     start_bias_copy(shared_memory + Staged::biases_start, operands.biases, role.block_group,
                     role.block_rank == 0);
   }
-  if constexpr (Order::weights_ready) {
-    begin_work();
+  if constexpr (!Order::first) {
+    follow_earlier_kernels();
     loader.fetch(patch_at(0));
   }
 
 #pragma unroll 1
   for (int round = 0; round < ROUNDS; ++round) {
-    const int tile = blockIdx.x + round * Cells::workers;
+    const int tile = role.worker + round * Cells::workers;
     const bool last = round == ROUNDS - 1 || tile + Cells::workers >= Cells::tiles;
     Destination destinations[TURNS];
 #pragma unroll
@@ -249,7 +253,6 @@ __device__ inline void convolve(const Operands& operands, Finish finish) {
       if (chunk == 0) start_from_biases(sums, role);
       multiply_chunk(sums, role, cell_offsets, patch_at(stage), weights_at(stage));
     }
-    if (last) near_end_of_work();
     finish_tile(sums, role, tile, destinations, operands, finish);
     if (last) break;
   }

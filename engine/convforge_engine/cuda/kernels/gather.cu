@@ -7,8 +7,10 @@
 // Block (x, y) makes band y of image x, counting through one batch after another. It prepares
 // the band's rows in shared memory (RowBox: rows, columns with their padding), then folds them
 // (FoldBox: groups, rows, columns).
+//
+// This kernel alone runs beside its predecessor, and only waits at its end. The two count as one in
+// ordering.cuh, since the next kernel's wait then covers both.
 #include <box.cuh>
-#include <ordering.cuh>
 #include <randomness.cuh>
 
 struct Channel {
@@ -95,7 +97,7 @@ extern "C" __global__ void __launch_bounds__(Block::threads)
            const float* class_weights, Vector* batches, Label* batch_labels) {
   Shared& shared = *reinterpret_cast<Shared*>(shared_memory);
   const unsigned image = blockIdx.x;
-  begin_work();
+  let_next_kernel_start();
   if (thread_index() == 0) {
     shared.pick = pick(steps[image / Output::images], *recipe, image % Output::images, *split_size);
   }
@@ -109,8 +111,7 @@ extern "C" __global__ void __launch_bounds__(Block::threads)
   prepare_rows(shared, images, channels);
   const float weight = Fold::training ? class_weights[label] : 1.f;
   __syncthreads();
-  near_end_of_work();
   fold_rows(shared, batches + image * Output::groups * Output::height * Output::width);
   if (blockIdx.y == 0 && thread_index() == 0) batch_labels[image] = {label, weight};
-  end_work();
+  if (image == 0 && blockIdx.y == 0 && thread_index() == 0) wait_for_earlier_kernels();
 }

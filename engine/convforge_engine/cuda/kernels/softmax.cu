@@ -12,8 +12,7 @@ extern "C" __global__ void __launch_bounds__(Block::threads)
   const int image = (blockIdx.x * Block::threads + threadIdx.x) / 32;
   const float smoothing = Loss::training ? recipe->label_smoothing : 0.f;
   const int first = Loss::training ? 0 : step->position;
-  begin_work();
-  near_end_of_work();
+  follow_earlier_kernels();
   if (image >= Loss::images) return;
   const auto class_of = [](int i) { return 32 * i + static_cast<int>(thread_index() % 32); };
   const auto logit_of = [&](int i) { return from_half(logits[image * ROW + class_of(i)]); };

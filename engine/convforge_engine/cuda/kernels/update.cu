@@ -85,9 +85,8 @@ extern "C" __global__ void __launch_bounds__(Block::threads)
     first = load_fresh(first_moments + index);
     if constexpr (Optimizer::adamw) second = load_fresh(second_moments + index);
   }
-  begin_work();
+  follow_earlier_kernels();
   const Quad total = sum_partials(partials + task.first_partial + own, task, own < task.count);
-  near_end_of_work();
   if (!updates) return;
 
   float* values = parameter.values;

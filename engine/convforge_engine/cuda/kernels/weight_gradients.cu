@@ -8,7 +8,6 @@
 // The depth of the products is cells, 16 at a time. A warp owns Warp::filter_tiles x 16 filters
 // and Warp::items items, each a filter column and a group, with all the filter's rows: so one
 // load of an input row serves them all. Warps left over only help to load.
-#include <ordering.cuh>
 #include <patch.cuh>
 #include <team.cuh>
 
@@ -66,7 +65,7 @@ class WeightGradient {
     };
     aim(worker);
     inputs.fetch(shared_memory);  // from the forward pass, so it needs no waiting for
-    begin_work();
+    wait_for_earlier_kernels();
     gradients.fetch(shared_memory + InputPatch::vectors);
 
 #pragma unroll 1
@@ -86,7 +85,7 @@ class WeightGradient {
       if (warp < WARPS) multiply_stage(stage);
       if (last) break;
     }
-    near_end_of_work();
+    let_next_kernel_start();  // any sooner, and its blocks would crowd the idle multiprocessors
 
     float* partial = buffers.partials + 1ull * worker * Filter::parameters;
     finish_as_team<Warps::depth, WARPS>(sums, shared_memory, [&](int turn, const Unit& totals) {
