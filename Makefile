@@ -6,7 +6,7 @@ DRIVER_EXTRA := $(shell nvidia-smi --query-gpu=driver_version --format=csv,nohea
 	| awk 'NR == 1 && /^[0-9]/ { print ($$1 + 0 >= 580 ? "cuda13" : "cuda12") }')
 # The tests compile every kernel, which takes a CUDA extra but no GPU.
 TEST_EXTRA := $(or $(DRIVER_EXTRA),$(if $(filter Linux,$(shell uname)),cuda13))
-CUDA_SOURCES := $(shell find engine tests -name '*.cu' -o -name '*.cuh')
+CUDA_SOURCES := $(shell find benchmarks engine tests -name '*.cu' -o -name '*.cuh')
 
 .PHONY: demo test lint format
 

@@ -193,21 +193,22 @@ def fit(groups: list[list[tuple[Tiling, float]]]) -> dict[str, float]:
         )
         for rows, group in zip(works, groups, strict=True)
     ]
+    scales = [800 + 0.4 * min(estimate(tiling) for tiling, _ in group) for group in groups]
     weights = np.zeros(len(names))
     for _ in range(8):
         rows = []
-        for table in tables:
+        for table, scale in zip(tables, scales, strict=True):
             spent = table[:, -1]
-            trust = 1 / (spent - 0.8 * spent.min())
+            trust = 1 / (spent - spent.min() + scale)
             if weights.any():
                 errors = spent - table[:, :-1] @ weights
-                trust /= np.sqrt(0.015 + np.abs(errors - np.median(errors)) * trust)
+                trust /= np.sqrt(0.05 + np.abs(errors - np.median(errors)) * trust)
             rows.append((table - np.average(table, 0, trust**2)) * trust[:, None])
         work, spent = np.hsplit(np.concatenate(rows), [-1])
-        scale = np.maximum(work.std(axis=0), 1e-9)
+        unit = np.maximum(work.std(axis=0), 1e-9)
         regression = LinearRegression(fit_intercept=False, positive=True)
-        weights = regression.fit(work / scale, spent[:, 0]).coef_ / scale
-    return {name: float(f"{w:.3g}") for name, w in zip(names, weights, strict=True) if w}
+        weights = regression.fit(work / unit, spent[:, 0]).coef_ / unit
+    return {name: float(f"{w:.3g}") for name, w in zip(names, weights, strict=True)}
 
 
 def main() -> None:

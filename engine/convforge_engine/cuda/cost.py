@@ -4,44 +4,49 @@ An estimate is a weighted sum of what the busiest multiprocessor has to do. The 
 nanoseconds, are fitted to an H100 by `python -m benchmarks.tilings`.
 """
 
+from typing import NamedTuple
+
 import numpy as np
 
 from convforge_engine.cuda.geometry import Box, Count, Patch, divide_up
 from convforge_engine.cuda.tiles import REGISTER_FILE, ConvolutionTiling, GradientTiling, Tiling
 
 WEIGHTS = {
-    "tensor_clocks": 0.374,
-    "busiest_clocks": 0.139,
-    "cramped_clocks": 0.112,
-    "turns": 2.68,
-    "copied_vectors": 0.176,
-    "blocks": 42.2,
-    "warp_turns": 14.1,
-    "warp_reads": 0.919,
-    "warp_copies": 1.67,
-    "warp_places": 22.2,
-    "warp_sums": 1.89,
-    "first_vectors": 0.025,
-    "lone_stages": 125.0,
-    "occupied_share": 244.0,
-    "team_barriers": 165.0,
-    "team_vectors": 0.118,
-    "weight_vectors": 0.265,
-    "cache_lines": 1.53,
-    "block_teams": 3030.0,
-    "gradient_places": 30.8,
-    "gradient_stages": 112.0,
-    "gradient_products": 0.34,
-    "stored_sums": 2.57,
-    "partials": 15.3,
+    "tensor_clocks": 0.0263,
+    "busiest_clocks": 0.306,
+    "cramped_clocks": 0.103,
+    "copied_vectors": 0.143,
+    "team_vectors": 0.115,
+    "warp_turns": 10.1,
+    "warp_reads": 0.996,
+    "warp_places": 17.9,
+    "team_barriers": 125.0,
+    "lone_stages": 82.7,
+    "waves": 691.0,
+    "occupied_share": 247.0,
+    "shallow_clocks": 0.213,
+    "stall_clocks": 0.116,
+    "first_weights": 0.219,
+    "later_weights": 0.108,
+    "lines_read": 1.68,
+    "last_stores": 6.2,
+    "block_teams": 2490.0,
+    "gradient_tensor_clocks": 0.276,
+    "gradient_warp_turns": 20.9,
+    "gradient_warp_places": 54.3,
+    "gradient_lone_stages": 258.0,
+    "stored_sums": 2.15,
+    "partials": 13.9,
     "partial_values": 0.00115,
 }
 
 CLOCKS_PER_PRODUCT = 3.3  # of 16x8x8, on one of a multiprocessor's four tensor cores
+CLOCKS_PER_VECTOR = 0.55  # from L2 to a multiprocessor
+LATENCY_CLOCKS = 730
 
 
 def estimate(tiling: Tiling) -> Count:
-    return sum(WEIGHTS.get(name, 0) * amount for name, amount in work_of(tiling).items())
+    return sum(WEIGHTS[name] * amount for name, amount in work_of(tiling).items())
 
 
 def work_of(tiling: Tiling) -> dict[str, Count]:
@@ -66,73 +71,67 @@ class _Occupancy:
         self.waves = np.ceil(self.blocks / self.together)
 
 
-def _common_work(
-    tiling: Tiling,
-    busy: _Occupancy,
-    stages: Count,
-    products: Count,
-    reads: Count,
-    *copies: tuple[Patch, Box],
-) -> dict[str, Count]:
-    """`products` (16x8x8) and `reads` (8x8 matrices) are one warp's, in one step of depth."""
-    turns = 1.0 * stages * divide_up(tiling.steps, tiling.depth_warps)
+class _Loop(NamedTuple):
+    """A block's main loop."""
+
+    stages: Count
+    products: Count  # of 16x8x8, by one warp in one step of depth
+    reads: Count  # of 8x8 matrices, likewise
+    copies: list[tuple[Patch, Box]]  # in each stage
+    team_sums: Count  # how often teams add up
+
+
+def _loop_work(tiling: Tiling, busy: _Occupancy, loop: _Loop) -> dict[str, Count]:
+    turns = 1.0 * loop.stages * divide_up(tiling.steps, tiling.depth_warps)
     warps_a_core = np.ceil(tiling.warps * busy.together / 4) * busy.blocks / busy.together
-    tensor_clocks = CLOCKS_PER_PRODUCT * warps_a_core * turns * products
-    read_clocks = busy.blocks * tiling.warps * turns * reads
-    vectors = sum(box.count * 1.0 for _, box in copies)
-    places = sum(_places(*copy) for copy in copies)
+    tensor_clocks = CLOCKS_PER_PRODUCT * warps_a_core * turns * loop.products
+    busiest_clocks = np.maximum(tensor_clocks, busy.blocks * tiling.warps * turns * loop.reads)
+    vectors = sum(box.count * 1.0 for _, box in loop.copies)
+    places = sum(box.turns * patch.pool**2 * (patch.pool > 1) for patch, box in loop.copies)
     register_pressure = np.maximum(0, tiling.registers / tiling.register_limit - 0.8)
     return {
         # Throughput.
         "tensor_clocks": tensor_clocks,
-        "busiest_clocks": np.maximum(tensor_clocks, read_clocks),
+        "busiest_clocks": busiest_clocks,
         "cramped_clocks": tensor_clocks * register_pressure,
-        "turns": busy.blocks * tiling.warps * turns,
-        "copied_vectors": busy.mean_blocks * vectors * stages,
-        "blocks": busy.blocks,
+        "copied_vectors": busy.mean_blocks * vectors * loop.stages,
+        "team_vectors": busy.blocks * loop.team_sums * tiling.scratch_vectors,
         # What one warp does in sequence.
         "warp_turns": busy.waves * turns,
-        "warp_reads": busy.waves * turns * reads,
-        "warp_copies": busy.waves * stages * sum(box.turns for _, box in copies),
-        "warp_places": busy.waves * stages * places,
-        "warp_sums": busy.waves * tiling.sums,
+        "warp_reads": busy.waves * turns * loop.reads,
+        "warp_places": busy.waves * loop.stages * places,
+        "team_barriers": busy.waves * loop.team_sums * (tiling.depth_warps > 1),
         # Waits that no other work hides.
-        "first_vectors": busy.blocks * vectors,
-        "lone_stages": busy.waves * stages / busy.together,
+        "lone_stages": busy.waves * loop.stages / busy.together,
+        "waves": busy.waves,
         "occupied_share": np.minimum(1, busy.mean_blocks),  # leaves the next kernel less room
-    }
-
-
-def _places(patch: Patch, box: Box) -> Count:
-    """How many vectors of a pooled gradient a thread routes."""
-    return box.turns * patch.pool**2 * (patch.pool > 1)
-
-
-def _team_work(tiling: Tiling, busy: _Occupancy, times: Count) -> dict[str, Count]:
-    return {
-        "team_barriers": busy.waves * times * (tiling.depth_warps > 1),
-        "team_vectors": busy.blocks * times * tiling.scratch_vectors,
     }
 
 
 def _convolution_work(tiling: ConvolutionTiling) -> dict[str, Count]:
     busy, patch, box = _Occupancy(tiling), tiling.patch, tiling.input_box
-    columns = tiling.cell_tiles * tiling.cell_width
+    convolution, columns = tiling.convolution, tiling.cell_tiles * tiling.cell_width
     products = tiling.span * tiling.channel_tiles * columns * patch.row_products
-    filter_reads = 2 * tiling.convolution.filter_height * tiling.channel_tiles
+    filter_reads = 2 * convolution.filter_height * tiling.channel_tiles
     reads = tiling.span * (filter_reads + columns * patch.cell_rows)
     stages = tiling.rounds * tiling.block_chunks
-    weight_copies = np.where(tiling.block_chunks > 1, stages, 1)
-    run = patch.window_columns * (tiling.groups if tiling.convolution.input.width == 1 else 1)
-    finished = tiling.sums / tiling.depth_warps
-    own = {
-        "weight_vectors": busy.mean_blocks * tiling.weight_vectors * weight_copies,
-        "cache_lines": busy.blocks * stages * box.count / np.minimum(8, run),
-        "block_teams": (tiling.depth_blocks > 1) * finished / tiling.cell_width**2,
-        "block_parts": (tiling.depth_blocks - 1) * finished,
+    work = _loop_work(tiling, busy, _Loop(stages, products, reads, [(patch, box)], tiling.rounds))
+
+    later_weights = tiling.weight_vectors * (tiling.block_chunks > 1)
+    # A stage's products hide the next stage's loads only if they last as long.
+    load_clocks = LATENCY_CLOCKS + CLOCKS_PER_VECTOR * (box.count + later_weights) * busy.together
+    stall_clocks = np.maximum(0, load_clocks - work["busiest_clocks"] / stages / busy.waves)
+    read_run = patch.window_columns * (tiling.groups if convolution.input.width == 1 else 1)
+    finished = tiling.sums / tiling.depth_warps / tiling.cell_width**2  # by a warp, for a tile
+    return work | {
+        "shallow_clocks": work["tensor_clocks"] * (tiling.span == 1),
+        "stall_clocks": busy.waves * (stages - 1) * stall_clocks,
+        "first_weights": busy.mean_blocks * tiling.weight_vectors,
+        "later_weights": busy.mean_blocks * later_weights * (stages - 1),
+        "lines_read": busy.blocks * stages * box.count / np.minimum(8, read_run),
+        "last_stores": busy.together * tiling.warps * finished,
+        "block_teams": (tiling.depth_blocks > 1) * finished,
     }
-    common = _common_work(tiling, busy, stages, products, reads, (patch, box))
-    return common | _team_work(tiling, busy, tiling.rounds) | own
 
 
 def _gradient_work(tiling: GradientTiling) -> dict[str, Count]:
@@ -141,21 +140,12 @@ def _gradient_work(tiling: GradientTiling) -> dict[str, Count]:
     products = 2 * tiling.channel_tiles * rows
     gradient_reads = 4 * tiling.channel_tiles * tiling.cell_height
     reads = gradient_reads + 2 * tiling.warp_items * tiling.patch.cell_rows
-    copies = (tiling.patch, tiling.input_box), (tiling.gradient_patch, tiling.gradient_box)
-    own = {
-        "gradient_places": busy.blocks * tiling.rounds * _places(*copies[1]),
-        "gradient_stages": busy.blocks * tiling.rounds,
-        "gradient_copies": busy.blocks
-        * tiling.rounds
-        * (tiling.input_box.count + tiling.gradient_box.count),
-        "gradient_products": busy.blocks
-        * tiling.rounds
-        * divide_up(tiling.steps, tiling.depth_warps)
-        * products
-        * 1.0,
+    copies = [(tiling.patch, tiling.input_box), (tiling.gradient_patch, tiling.gradient_box)]
+    work = _loop_work(tiling, busy, _Loop(tiling.rounds, products, reads, copies, 1))
+    # These loops run at other rates than a convolution's, so they have weights of their own.
+    own = "tensor_clocks", "warp_places", "lone_stages", "warp_turns"
+    return {f"gradient_{name}" if name in own else name: each for name, each in work.items()} | {
         "stored_sums": busy.blocks * tiling.warps * tiling.sums / tiling.depth_warps,
-        "partials": tiling.workers,
+        "partials": tiling.workers,  # for the update to add up
         "partial_values": 1.0 * tiling.workers * tiling.convolution.parameter_count,
     }
-    common = _common_work(tiling, busy, tiling.rounds, products, reads, *copies)
-    return common | _team_work(tiling, busy, 1) | own

@@ -22,6 +22,8 @@ from convforge_engine.cuda.tiles import GradientTiling, Tiling
 from convforge_engine.network import Layer, Network
 
 BAND_PIXELS = 1280
+CLASSIFY_BYTES = 110 * 1024
+CLASSIFY_CLASSES = 128
 GATHER_THREADS = 128
 UPDATE_THREADS = 256
 UNROLLED_SUMS = 96  # how many tiles of products the body of a loop over depth may hold
@@ -70,14 +72,12 @@ class Operations:
             "units": layer.filters,
             "layer": index if dropout else 0,
         }
-        return self._convolve(
-            "forward", convolution, {"Activation": activation, "Order": {"first": index == 0}}
-        )
+        structs = {"Activation": activation, "Order": {"first": index == 0}}
+        return self._convolve("forward", convolution, structs)
 
     def input_gradient(self, convolution: Convolution, source: Layer) -> Kernel:
-        return self._convolve(
-            "input_gradient", convolution.reversed(), _gate(source) | {"Order": {"first": False}}
-        )
+        structs = _gate(source) | {"Order": {"first": False}}
+        return self._convolve("input_gradient", convolution.reversed(), structs)
 
     def weight_gradients(self, tilings: Sequence[GradientTiling]) -> Kernel:
         *firsts, blocks = accumulate((each.workers * each.slices for each in tilings), initial=0)
@@ -94,11 +94,13 @@ class Operations:
         images, classes, groups = last.input.images, last.output.groups, last.input.groups
         filters, channels = classes + classes % 2, groups + groups % 2
         warps = min(8, channels // 2)
-        vectors = (filters + 1) * channels * 8 + 8 + filters * (2 + 16 * warps)
+        vectors = (filters + 1) * channels * 8 + 8 + filters * (2 + 16 * warps)  # its `Shared`
         block = Block(32 * warps, divide_up(images, 8), shared_bytes=VECTOR_BYTES * vectors)
-        if filters > 16 or block.shared_bytes > min(self.target.shared_bytes, 110 * 1024):
+        if 8 * filters > CLASSIFY_CLASSES or block.shared_bytes > min(
+            self.target.shared_bytes, CLASSIFY_BYTES
+        ):
             return None
-        if block.count_x > 32:
+        if block.count_x > 32:  # a few blocks do better to start early, beside the last layer's
             block = block.spread_over(self.target)
         has_source = len(network.layers) > 1
         loss = _loss(network, images, training) | {"passes_gradient_back": training and has_source}

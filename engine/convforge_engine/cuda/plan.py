@@ -1,6 +1,5 @@
 """The launches of one training step or one evaluation batch, and the buffers they need."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -19,12 +18,11 @@ GRAPH_STEPS = 32
 GATHERED_BYTES = 12 * 2**20  # small enough to stay in the GPU's cache until it is read
 LABEL_BYTES = 8
 UPDATE_BLOCKS = 5  # that one multiprocessor holds
-MAX_ROWS = 32
+MAX_ROWS = 32  # of threads in an update block; narrower rows would read part of a cache line
 
 
 class Pointer(NamedTuple):
-    """A kernel's argument. The trainer binds `step`, `batch`, `labels` and the like anew for
-    each step; other buffers are the job's or the plan's."""
+    """A kernel's argument. graphs.py binds `step`, `batch` and `labels` anew for each step."""
 
     buffer: str
     offset: int = 0  # bytes
@@ -57,9 +55,8 @@ class Plan:
         self.last = len(network.layers) - 1
         self.buffers: dict[str, int] = {}  # sizes in bytes
         self.batch_bytes = VECTOR_BYTES * self.convolutions[0].input.vectors
-        self.gathered = min(
-            GRAPH_STEPS, 2 ** max(0, int(math.log2(GATHERED_BYTES / self.batch_bytes)))
-        )
+        fitting = max(1, min(GRAPH_STEPS, GATHERED_BYTES // self.batch_bytes))
+        self.gathered: int = 1 << (fitting.bit_length() - 1)  # divides a graph's steps
         for parity in "01":
             self.buffers[f"batch{parity}"] = self.gathered * self.batch_bytes
             self.buffers[f"labels{parity}"] = self.gathered * LABEL_BYTES * images
@@ -115,9 +112,8 @@ class Plan:
         kernel = self.operations.forward(self.convolutions[index], layer, index, training)
         inputs = "step", self._input(index), self._weights(index), self._biases(index)
         outputs = self._map("output", index), self._places(index) if training else None
-        return _launch(
-            f"{layer.name} forward", kernel, *inputs, *outputs, *self._team_buffers(kernel)
-        )
+        scratch = self._team_buffers(kernel)
+        return _launch(f"{layer.name} forward", kernel, *inputs, *outputs, *scratch)
 
 
 class EvaluationPlan(Plan):
@@ -127,7 +123,7 @@ class EvaluationPlan(Plan):
         super().__init__(operations, network, layout, images)
         self.gather = self._gather(training=False)
         self.step = self._forward_pass(training=False)
-        self.step.insert(1, self.gather)
+        self.step.insert(1, self.gather)  # not last: the first layer reads its input early
 
 
 class TrainingPlan(Plan):
@@ -165,9 +161,8 @@ class TrainingPlan(Plan):
         kernel = self.operations.input_gradient(self.convolutions[index], source)
         inputs = self._map("gradient", index), self._places(index), self._weights(index)
         outputs = self._input(index), self._map("gradient", index - 1)
-        return _launch(
-            f"{layer.name} input gradient", kernel, *inputs, *outputs, *self._team_buffers(kernel)
-        )
+        scratch = self._team_buffers(kernel)
+        return _launch(f"{layer.name} input gradient", kernel, *inputs, *outputs, *scratch)
 
     def _weight_gradients(self, tilings: Sequence[GradientTiling]) -> Launch:
         """For the next layers that have none yet."""
@@ -193,10 +188,7 @@ class TrainingPlan(Plan):
             quads = self.convolutions[index].parameter_count // 4
             firsts = np.arange(0, quads, width)
             counts = np.diff(firsts, append=quads)
-            columns = self.layout.starts[index] // 4 + firsts, counts, first_partial // 4 + firsts
-            tasks.append(
-                np.stack(
-                    np.broadcast_arrays(*columns, quads, partials, width.bit_length() - 1), axis=1
-                )
-            )
+            starts = self.layout.starts[index] // 4 + firsts, first_partial // 4 + firsts
+            columns = starts[0], counts, starts[1], quads, partials, width.bit_length() - 1
+            tasks.append(np.column_stack(np.broadcast_arrays(*columns)))
         return np.concatenate(tasks).astype(np.int32)

@@ -1,25 +1,23 @@
-"""The GPU back end for one job: its buffers, and its steps replayed as CUDA graphs."""
+"""The GPU back end for one job: its state, its training steps and its evaluation."""
 
 import struct
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Callable
 
 import numpy as np
 
 from convforge_engine.backend import ADAM_EPSILON, Evaluation, State, StepsDone
 from convforge_engine.cuda.geometry import divide_up
+from convforge_engine.cuda.graphs import Graphs
 from convforge_engine.cuda.layout import ParameterLayout
 from convforge_engine.cuda.operations import Operations
 from convforge_engine.cuda.plan import (
     GRAPH_STEPS,
-    LABEL_BYTES,
     EvaluationPlan,
-    Launch,
     TrainingPlan,
 )
-from convforge_engine.cuda.runtime import Call, Runtime
+from convforge_engine.cuda.runtime import Runtime
 from convforge_engine.cuda.tiler import Tiler
-from convforge_engine.data.dataset import Dataset, Split, SplitName
+from convforge_engine.data.dataset import Dataset, SplitName
 from convforge_engine.network import Network
 from convforge_engine.schedule import STEP, Steps
 from convforge_engine.spec import TrainingSpec
@@ -27,75 +25,6 @@ from convforge_engine.spec import TrainingSpec
 GRAPH_SIZES = (GRAPH_STEPS, 8, 1)
 EVALUATION_VALUES = 2**25  # in one layer, for one batch
 MAX_EVALUATION_BATCH = 2048
-
-
-class Pass:
-    """A plan bound to memory and to one split."""
-
-    def __init__(
-        self,
-        runtime: Runtime,
-        plan: TrainingPlan | EvaluationPlan,
-        split: Split,
-        shared: Mapping[str, int],
-        scores: int,
-        graph_sizes: Sequence[int],
-    ) -> None:
-        self.runtime = runtime
-        self.plan = plan
-        self.losses = np.zeros(scores, np.float64)
-        sizes = plan.buffers | {
-            "steps": STEP.itemsize * GRAPH_STEPS,
-            "split_size": 4,
-            "losses": self.losses.nbytes,
-            "predictions": 4 * scores,
-        }
-        self.addresses = {name: runtime.allocate(size) for name, size in sizes.items()} | {
-            "images": runtime.resident(split.images),
-            "image_labels": runtime.resident(split.labels),
-            **shared,
-        }
-        runtime.upload(self.addresses["split_size"], np.array(len(split), np.uint32))
-        self._graphs = {size: runtime.record(self.calls(size)) for size in graph_sizes}
-
-    def run(self, steps: Steps) -> None:
-        for size, graph in self._graphs.items():
-            while len(steps) >= size:
-                self.runtime.upload(self.addresses["steps"], steps[:size])
-                graph()
-                steps = steps[size:]
-
-    def calls(self, count: int) -> list[Call]:
-        plan = self.plan
-        calls = [self._gather(0, count)]
-        for slot in range(count):
-            addresses = self.addresses | self._bindings(slot)
-            for launch in plan.step:
-                if launch is not plan.gather:
-                    calls.append(_call(launch, addresses))
-                elif (slot + 1) % plan.gathered == 0 and slot + 1 < count:
-                    calls.append(self._gather(slot + 1, count))
-        return calls
-
-    def _gather(self, slot: int, count: int) -> Call:
-        call = _call(self.plan.gather, self.addresses | self._bindings(slot))
-        images = self.plan.images * min(self.plan.gathered, count - slot)
-        block = replace(call.kernel.block, count_x=images)
-        return Call(replace(call.kernel, block=block), call.addresses)
-
-    def _bindings(self, slot: int) -> dict[str, int]:
-        plan = self.plan
-        parity, place = slot // plan.gathered % 2, slot % plan.gathered
-        return {
-            "step": self.addresses["steps"] + STEP.itemsize * slot,
-            "batch": self.addresses[f"batch{parity}"] + place * plan.batch_bytes,
-            "labels": self.addresses[f"labels{parity}"] + place * LABEL_BYTES * plan.images,
-        }
-
-
-def _call(launch: Launch, addresses: Mapping[str, int]) -> Call:
-    bound = (addresses[each.buffer] + each.offset if each else 0 for each in launch.arguments)
-    return Call(launch.kernel, tuple(bound))
 
 
 class Trainer:
@@ -127,11 +56,11 @@ class Trainer:
             "class_weights": self._constant(np.ones(network.classes, np.float32)),
             "channels": self._constant(np.stack([1 / deviation, -mean / deviation], axis=1)),
         }
-        self.training = Pass(
+        self.training = Graphs(
             runtime, plan, dataset.splits["train"], self._shared, plan.images, GRAPH_SIZES
         )
         runtime.upload(self.training.addresses["tasks"], plan.tasks)
-        self._evaluations: dict[SplitName, Pass] = {}
+        self._evaluations: dict[SplitName, Graphs] = {}
 
     def start_steps(self, steps: Steps) -> Callable[[], StepsDone]:
         training = self.training
@@ -155,7 +84,7 @@ class Trainer:
             sizes = [
                 size for size in (GRAPH_STEPS, len(steps) % GRAPH_STEPS) if 0 < size <= len(steps)
             ]
-            self._evaluations[split] = Pass(
+            self._evaluations[split] = Graphs(
                 self._runtime, plan, images, self._shared, scores, sizes
             )
         evaluation = self._evaluations[split]
