@@ -1,16 +1,19 @@
 """A dataset in memory, and the facts about it that are known without loading it."""
 
+import hashlib
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from convforge_engine.data.images import ImageRule
 from convforge_engine.randomness import shuffled
 
 SplitName = Literal["train", "validation", "test"]
+Digests = NDArray[np.uint64]
 
 
 class Shape(NamedTuple):
@@ -30,15 +33,42 @@ class DatasetInfo:
     image: Shape
     classes: tuple[str, ...]
     splits: Mapping[SplitName, int]
+    held_out: bool = False
+
+
+def digests_of(images: NDArray[np.uint8]) -> Digests:
+    """A number for each image that its copies share, whatever their names or file formats."""
+    hashes = (hashlib.sha256(image.tobytes()).digest()[:8] for image in images)
+    return np.frombuffer(b"".join(hashes), "<u8")
 
 
 @dataclass(frozen=True, eq=False)
 class Split:
     images: NDArray[np.uint8]  # [count, height, width, channels], contiguous
     labels: NDArray[np.int32]  # indexes into the dataset's classes
+    names: NDArray[Any] | None = None  # of the files or rows that the images came from
+    known_digests: Digests | None = field(default=None, repr=False)
 
     def __len__(self) -> int:
         return len(self.labels)
+
+    def name(self, index: int) -> str:
+        return f"image {index}" if self.names is None else str(self.names[index])
+
+    @cached_property
+    def digests(self) -> Digests:
+        return digests_of(self.images) if self.known_digests is None else self.known_digests
+
+    @cached_property
+    def all_names(self) -> NDArray[Any]:
+        if self.names is not None:
+            return self.names
+        return np.array([self.name(index) for index in range(len(self))], object)
+
+    def take(self, which: NDArray[Any]) -> "Split":
+        """A copy of the images that a mask or a list of indexes picks."""
+        parts = self.images, self.labels, self.all_names, self.digests
+        return Split(*(part[which] for part in parts))
 
 
 class Normalisation(NamedTuple):
@@ -54,11 +84,17 @@ class Dataset:
 
     classes: tuple[str, ...]
     splits: Mapping[SplitName, Split]
+    held_out: bool = False  # the validation split was drawn here, not given with the images
 
     @property
     def info(self) -> DatasetInfo:
         sizes = {name: len(split) for name, split in self.splits.items()}
-        return DatasetInfo(Shape(*self.splits["train"].images.shape[1:]), self.classes, sizes)
+        image = Shape(*self.splits["train"].images.shape[1:])
+        return DatasetInfo(image, self.classes, sizes, self.held_out)
+
+    @property
+    def rule(self) -> ImageRule:
+        return ImageRule(*self.info.image)
 
     @property
     def scored_split(self) -> SplitName:

@@ -18,7 +18,7 @@ _CLOTHES = (
 )  # fmt: skip
 
 NAMED: Mapping[str, DatasetInfo] = {
-    "digits": DatasetInfo(Shape(8, 8, 1), _DIGITS, {"train": 1438, "validation": 359}),
+    "digits": DatasetInfo(Shape(8, 8, 1), _DIGITS, {"train": 1438, "validation": 359}, True),
     "mnist": DatasetInfo(Shape(28, 28, 1), _DIGITS, {"train": 60_000, "test": 10_000}),
     "fashion-mnist": DatasetInfo(Shape(28, 28, 1), _CLOTHES, {"train": 60_000, "test": 10_000}),
 }
@@ -68,7 +68,7 @@ def load_named(name: str, *, search_dir: Path | None, cache_dir: Path) -> Datase
     if name not in NAMED:
         raise DatasetError(f"There is no dataset named {name!r}. Use one of {', '.join(NAMED)}.")
     if name == "digits":
-        return Dataset(_DIGITS, hold_out(_digits()))
+        return Dataset(_DIGITS, hold_out(_digits()), held_out=True)
     splits = {split: _published(name, split, search_dir, cache_dir) for split in FILES}
     return Dataset(NAMED[name].classes, splits)
 
