@@ -14,6 +14,20 @@ from convforge_engine.schedule import Steps
 from convforge_engine.spec import TrainingSpec
 
 ADAM_EPSILON = 1e-8
+MAX_WEIGHT_RATIO = 100  # between two classes; more would overflow a GPU's 16-bit gradients
+
+
+def class_weights(spec: TrainingSpec, dataset: Dataset) -> Floats:
+    """One for each class, with a mean of 1 over the training images.
+
+    An image's loss and its logits' gradient are both multiplied by its label's weight. Their sums
+    are still divided by the batch size.
+    """
+    if spec.class_weights == "none":
+        return np.ones(len(dataset.classes), np.float32)
+    counts = np.bincount(dataset.splits["train"].labels, minlength=len(dataset.classes))
+    weights = 1 / np.maximum(counts, counts.max() / MAX_WEIGHT_RATIO)
+    return np.asarray(weights / np.average(weights, weights=counts), np.float32)
 
 
 @dataclass(frozen=True)
@@ -31,7 +45,7 @@ class State:
 
 @dataclass(frozen=True)
 class StepsDone:
-    loss: float  # the mean over these steps' images, with label smoothing
+    loss: float  # the mean over these steps' images, with label smoothing and class weights
     seconds: float
 
 

@@ -1,9 +1,9 @@
 """The network and the recipe that suit a dataset, for a spec that names no preset."""
 
 import math
-from typing import Any
+from typing import Any, Literal
 
-from convforge_engine.data.dataset import Shape
+from convforge_engine.data.dataset import DatasetInfo, Shape
 from convforge_engine.network import Network
 from convforge_engine.spec import Block, Conv, Dense, PresetName
 
@@ -12,6 +12,7 @@ LAST_MAP_PIXELS = 25  # pooling goes on until a map is no larger
 EPOCH_STEPS = 32  # a small dataset's batch shrinks to give at least about this many
 JOB_STEPS = 800  # and its epochs grow to give about this many
 BATCH_VALUES = 2**25  # in one layer; large images get a smaller batch
+UNEVEN = 3  # the ratio of the commonest class to the rarest from which classes are weighted
 
 
 def default_model(image: Shape) -> PresetName | list[Block]:
@@ -38,3 +39,13 @@ def default_recipe(network: Network, train_count: int) -> dict[str, Any]:
     batch_size = max(1, min(batch_size, train_count, network.largest_batch))
     epochs = math.ceil(JOB_STEPS / math.ceil(train_count / batch_size))
     return {"batch_size": batch_size, "epochs": min(max(epochs, 5), 60)}
+
+
+def default_class_weights(dataset: DatasetInfo) -> Literal["balanced", "none"]:
+    counts = [count for count in getattr(dataset, "class_counts", ()) if count]
+    return "balanced" if counts and max(counts) >= UNEVEN * min(counts) else "none"
+
+
+def default_patience(epochs: int) -> int | None:
+    """Long, since the loss often stalls while the learning rate is high and falls later."""
+    return epochs // 2 if epochs >= 20 else None

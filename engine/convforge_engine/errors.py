@@ -21,6 +21,10 @@ class DatasetError(EngineError):
     code = "dataset_unavailable"
 
 
+class InvalidModelError(EngineError):
+    code = "invalid_model"
+
+
 class DivergedError(EngineError):
     code = "diverged"
 

@@ -3,10 +3,18 @@
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from convforge_engine.data.dataset import DatasetInfo
-from convforge_engine.defaults import default_model, default_recipe
+from convforge_engine.checkpoint import TrainedModel
+from convforge_engine.data.dataset import DatasetInfo, Shape
+from convforge_engine.data.holdout import default_fraction
+from convforge_engine.defaults import (
+    default_class_weights,
+    default_model,
+    default_patience,
+    default_recipe,
+)
 from convforge_engine.errors import InvalidSpecError
 from convforge_engine.network import Network, build_network
+from convforge_engine.schedule import Schedule
 from convforge_engine.spec import Block, Conv, Dense, Optimizer, PresetName, TrainingSpec
 
 Spec = TypeVar("Spec", bound=TrainingSpec)
@@ -44,12 +52,16 @@ PRESETS: dict[PresetName, Preset] = {
 SGD = Optimizer(name="sgd", learning_rate=0.1, momentum=0.9, weight_decay=0.0)
 
 
-def complete(spec: Spec, dataset: DatasetInfo) -> Spec:
+def complete(spec: Spec, dataset: DatasetInfo, parent: TrainedModel | None = None) -> Spec:
     """The spec with every field set. Completing it again changes nothing.
 
     Raises `InvalidSpecError` if it cannot be trained on this dataset.
     """
-    model = default_model(dataset.image) if spec.model is None else spec.model
+    model = spec.model
+    if model is None:
+        model = list(parent.network.blocks) if parent else default_model(dataset.image)
+    if parent:
+        _check_parent(parent, PRESETS[model].blocks if isinstance(model, str) else model, dataset)
     network = network_of(spec.model_copy(update={"model": model}), dataset)
     if isinstance(spec.model, str):
         recipe = PRESETS[spec.model].recipe
@@ -57,11 +69,56 @@ def complete(spec: Spec, dataset: DatasetInfo) -> Spec:
         recipe = default_recipe(network, dataset.splits["train"])
     asked = spec.model_dump(exclude_unset=True)
     optimizer = SGD.model_dump() if spec.optimizer.name == "sgd" else recipe.get("optimizer", {})
-    fields = recipe | asked | {"model": model, "seed": spec.seed}
+    fields: dict[str, Any] = {"class_weights": default_class_weights(dataset)} | recipe | asked
+    fields |= {"model": model, "seed": spec.seed}
+    fields |= _choice_of_epoch(spec, dataset, fields.get("epochs", spec.epochs))
     fields["optimizer"] = optimizer | asked.get("optimizer", {})
     completed = spec.model_validate(spec.model_validate(fields).model_dump())
     network.check_batch_size(completed.batch_size)
     return completed
+
+
+def _choice_of_epoch(spec: TrainingSpec, dataset: DatasetInfo, epochs: int) -> dict[str, Any]:
+    """Only a validation split chooses, and no images are taken from training unless asked for."""
+    fraction, has_validation = spec.validation_fraction, "validation" in dataset.splits
+    if fraction and has_validation and not dataset.held_out:
+        raise InvalidSpecError(
+            "validation_fraction", "This dataset came with a validation split. Leave this out."
+        )
+    by_default = bool(has_validation or fraction) and not isinstance(spec.model, str)
+    keep_best, patience = spec.keep_best, spec.patience
+    if "keep_best" not in spec.model_fields_set:
+        keep_best = by_default or patience is not None
+    if "patience" not in spec.model_fields_set and by_default and keep_best:
+        patience = None if "epochs" in spec.model_fields_set else default_patience(epochs)
+    if (keep_best or patience) and not (has_validation or fraction):
+        fraction = default_fraction(dataset.splits["train"])
+    return {"keep_best": keep_best, "patience": patience, "validation_fraction": fraction}
+
+
+def _check_parent(parent: TrainedModel, blocks: list[Block], dataset: DatasetInfo) -> None:
+    def in_words(image: Shape) -> str:
+        return f"{image.width}x{image.height} {'grey' if image.channels == 1 else 'colour'}"
+
+    if parent.network.image != dataset.image:
+        raise InvalidSpecError(
+            "parent",
+            f"The parent takes {in_words(parent.network.image)} images, and this dataset's are "
+            f"{in_words(dataset.image)}. Upload them in the parent's size, or leave it out.",
+        )
+    if tuple(blocks) != parent.network.blocks:
+        raise InvalidSpecError(
+            "model", "A job has its parent's network, and this is another. Leave the model out."
+        )
+
+
+def total_steps(spec: TrainingSpec, dataset: DatasetInfo) -> int:
+    """For a completed spec. An estimate where the job holds images out."""
+    count = dataset.splits["train"]
+    if spec.validation_fraction:
+        count += dataset.splits.get("validation", 0)
+        count = max(1, round(count * (1 - spec.validation_fraction)))
+    return Schedule(spec, count).total_steps
 
 
 def network_of(spec: TrainingSpec, dataset: DatasetInfo) -> Network:

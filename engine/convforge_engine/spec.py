@@ -96,3 +96,11 @@ class TrainingSpec(Strict):
     """How the learning rate falls to zero after the warm-up."""
     label_smoothing: float = Field(default=0.1, ge=0, lt=1)
     augment: Augment = Augment()
+    class_weights: Literal["balanced", "none"] = "none"
+    """`balanced` makes each class count alike in the loss. Left out, it is on for uneven ones."""
+    keep_best: bool = False
+    """Keep the epoch with the lowest class-balanced validation loss, rather than the last."""
+    patience: int | None = Field(default=None, ge=1, le=10_000)
+    """Stop after this many epochs in a row without a lower class-balanced validation loss."""
+    validation_fraction: float | None = Field(default=None, gt=0, le=0.9)
+    """The share of the training images to hold out, unless the files give a validation split."""

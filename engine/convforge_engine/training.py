@@ -5,14 +5,18 @@ import math
 import time
 from collections.abc import Generator, Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
+from convforge_engine import start
 from convforge_engine.backend import Backend, Device, Evaluation, State
 from convforge_engine.checkpoint import TrainedModel
 from convforge_engine.data.dataset import Dataset, SplitName
 from convforge_engine.errors import DivergedError, OutOfMemoryError
+from convforge_engine.network import Floats
 from convforge_engine.presets import complete, network_of
+from convforge_engine.report import Report, SplitReport, class_mean, split_report
 from convforge_engine.schedule import Schedule
 from convforge_engine.spec import TrainingSpec
 
@@ -36,7 +40,16 @@ class Epoch:
     steps: int
     loss: float
     accuracy: float
+    balanced_accuracy: float
+    balanced_loss: float  # on the scored split, with every class counting alike
     split: SplitName
+
+
+@dataclass(frozen=True)
+class Score:
+    accuracy: float
+    balanced_accuracy: float
+    size: int
 
 
 @dataclass(frozen=True)
@@ -45,6 +58,10 @@ class Result:
     balanced_accuracy: float
     split: SplitName
     split_size: int
+    test: Score | None  # where the job has a test split beside its validation split
+    kept_epoch: int
+    stopped_early: bool
+    warnings: tuple[str, ...]
     train_seconds: float
     eval_seconds: float
     setup_seconds: float
@@ -56,44 +73,80 @@ class Result:
 class Finished:
     result: Result
     model: TrainedModel
+    report: Report
 
 
 Event = Progress | Epoch | Finished
 
 
-def train(spec: TrainingSpec, dataset: Dataset, device: Device) -> Generator[Event, None, None]:
+def train(
+    spec: TrainingSpec, dataset: Dataset, device: Device, parent: TrainedModel | None = None
+) -> Generator[Event, None, None]:
     """Yields `Progress` once set up and about five times a second, each `Epoch`, then `Finished`.
 
     A GPU goes on training while the caller handles an event. Close the generator to stop early.
+    With a `parent`, training starts from its weights.
     """
     began = time.perf_counter()
-    spec = complete(spec, dataset.info)
+    spec = complete(spec, dataset.info, parent)
     network = network_of(spec, dataset.info)
     try:
+        dataset = start.job_dataset(spec, dataset, parent)
+        trained_on = start.trained_on(dataset, parent)
         with device.open(network, spec, dataset) as backend:
-            backend.set_state(State.starting_at(network.initial_parameters(spec.seed)))
+            parameters = start.first_parameters(network, spec.seed, dataset.classes, parent)
+            backend.set_state(State.starting_at(parameters))
             setup_seconds = time.perf_counter() - began
             run = _Run(spec, dataset, backend)
             yield from run.epochs()
-            parameters = backend.get_state().parameters
+            trained = time.perf_counter()
+            kept = run.kept()
+            report = _report(dataset, backend, kept)
     except MemoryError as error:
         raise OutOfMemoryError(
             f"{device.name} ran out of memory. Use a smaller batch_size, network or dataset."
         ) from error
-    run.check_finite(float(np.abs(parameters).max()))
+    test = report.test
     result = Result(
-        accuracy=run.history[-1].accuracy,
-        balanced_accuracy=run.balanced_accuracy(),
-        split=dataset.scored_split,
-        split_size=len(run.labels),
+        accuracy=report.accuracy,
+        balanced_accuracy=report.balanced_accuracy,
+        split=report.split,
+        split_size=report.size,
+        test=Score(test.accuracy, test.balanced_accuracy, test.size) if test else None,
+        kept_epoch=kept.epoch,
+        stopped_early=len(run.history) < spec.epochs,
+        warnings=tuple(dict.fromkeys(report.warnings + (test.warnings if test else []))),
         train_seconds=sum(epoch.seconds for epoch in run.history),
-        eval_seconds=sum(epoch.eval_seconds for epoch in run.history),
+        eval_seconds=sum(e.eval_seconds for e in run.history) + time.perf_counter() - trained,
         setup_seconds=setup_seconds,
         device=device.name,
-        weights_sha256=hashlib.sha256(parameters.data).hexdigest(),
+        weights_sha256=hashlib.sha256(kept.parameters.data).hexdigest(),
     )
-    model = TrainedModel(network, parameters, dataset.classes, dataset.normalisation)
-    yield Finished(result, model)
+    model = TrainedModel(
+        network, kept.parameters, dataset.classes, dataset.normalisation, trained_on
+    )
+    yield Finished(result, model, report)
+
+
+class _Kept(NamedTuple):
+    """An epoch's weights, and what they scored."""
+
+    epoch: int
+    parameters: Floats
+    evaluation: Evaluation
+
+
+def _report(dataset: Dataset, backend: Backend, kept: _Kept) -> Report:
+    """The test split beside a validation split is looked at only now, once nothing can change."""
+
+    def on(split: SplitName, evaluation: Evaluation) -> SplitReport:
+        return split_report(dataset, split, evaluation, start.copies(dataset, split))
+
+    test = None
+    if {"validation", "test"} <= dataset.splits.keys():
+        backend.set_state(State.starting_at(kept.parameters))
+        test = on("test", backend.evaluate("test"))
+    return Report.model_construct(**vars(on(dataset.scored_split, kept.evaluation)), test=test)
 
 
 class _Run:
@@ -108,6 +161,8 @@ class _Run:
         self.labels = dataset.splits[self.split].labels
         self.schedule = Schedule(spec, len(dataset.splits["train"]))
         self.history: list[Epoch] = []
+        self.best: Epoch | None = None  # stays None where there is no validation split to choose by
+        self._kept: _Kept | None = None
         self.step = 0
         self.step_seconds: float | None = None
 
@@ -130,6 +185,8 @@ class _Run:
                 seconds += done.seconds
                 loss += done.loss * count / self.schedule.epoch_steps
             news = self._finish_epoch(seconds, loss)
+            if self.best and news.epoch - self.best.epoch == self.spec.patience:
+                break
         yield self.history[-1]
 
     def check_finite(self, value: float) -> None:
@@ -140,11 +197,13 @@ class _Run:
                 f"{self.spec.optimizer.learning_rate:g}."
             )
 
-    def balanced_accuracy(self) -> float:
-        """The mean recall over the classes that the scored split has."""
-        totals = np.bincount(self.labels)
-        hits = np.bincount(self.labels, self.evaluation.predictions == self.labels)
-        return float(np.mean(hits[totals > 0] / totals[totals > 0]))
+    def kept(self) -> _Kept:
+        kept = self._kept or self._snapshot(len(self.history))
+        self.check_finite(float(np.abs(kept.parameters).max()))
+        return kept
+
+    def _snapshot(self, epoch: int) -> _Kept:
+        return _Kept(epoch, self.backend.get_state().parameters, self.evaluation)
 
     def _slice_steps(self) -> int:
         """The first slice is one step, which shows how long a step takes."""
@@ -160,14 +219,25 @@ class _Run:
         began = time.perf_counter()
         self.evaluation = self.backend.evaluate(self.split)
         self.check_finite(float(self.evaluation.losses.max()))
+        number, right = len(self.history) + 1, self.evaluation.predictions == self.labels
+        balanced_loss = class_mean(self.labels, self.evaluation.losses)
+        is_best = self.split == "validation" and (
+            self.best is None or balanced_loss < self.best.balanced_loss
+        )
+        if is_best and self.spec.keep_best:
+            self._kept = self._snapshot(number)
         epoch = Epoch(
-            epoch=len(self.history) + 1,
+            epoch=number,
             seconds=seconds,
             eval_seconds=time.perf_counter() - began,
             steps=self.schedule.epoch_steps,
             loss=loss,
-            accuracy=float(np.mean(self.evaluation.predictions == self.labels)),
+            accuracy=float(right.mean()),
+            balanced_accuracy=class_mean(self.labels, right),
+            balanced_loss=balanced_loss,
             split=self.split,
         )
         self.history.append(epoch)
+        if is_best:
+            self.best = epoch
         return epoch

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from convforge_engine.backend import ADAM_EPSILON, State
+from convforge_engine.backend import ADAM_EPSILON, State, class_weights
 from convforge_engine.cpu import partition
 from convforge_engine.cpu.device import Cpu
 from convforge_engine.randomness import augmentation, dropout_keeps, shuffled
@@ -48,11 +48,14 @@ class Reference:
             for index, layer in enumerate(self.case.network.layers)
             if layer.dropout
         }
-        loss = torch.nn.functional.cross_entropy(
+        losses = torch.nn.functional.cross_entropy(
             self.logits(np.stack([self.augmented(*change) for change in changes]), masks),
             torch.tensor(data.labels[picked]).long(),
             label_smoothing=spec.label_smoothing,
+            reduction="none",
         )
+        weights = class_weights(spec, self.case.dataset)[data.labels[picked]]
+        loss = (losses * torch.tensor(weights)).mean()
         self.optimizer.zero_grad()
         loss.backward()
         self.optimizer.param_groups[0]["lr"] = float(step["learning_rate"])
@@ -84,7 +87,7 @@ def test_loss_curve_weights_and_evaluation_match(seed, monkeypatch):
             monkeypatch.setattr(partition, name, value)
         monkeypatch.setattr(partition, "GRADIENT_PIECE", 500)
         monkeypatch.setattr(partition, "UPDATE_PIECE", 2000)
-    case = random_case(seed)
+    case = random_case(seed).with_spec(class_weights="none" if seed % 3 else "balanced")
     reference, test = Reference(case), case.dataset.splits["test"]
     expected = [reference.step(step) for step in case.steps(STEPS)]
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from convforge_engine.backend import Evaluation, State, StepsDone
+from convforge_engine.backend import Evaluation, State, StepsDone, class_weights
 from convforge_engine.cpu import partition, passes
 from convforge_engine.cpu.inputs import augmented, normalised
 from convforge_engine.cpu.operations import weight_gradient
@@ -36,6 +36,7 @@ class CpuBackend:
         self._spec = spec
         self._dataset = dataset
         self._normalisation = dataset.normalisation
+        self._class_weights = class_weights(spec, dataset)
         self._team = team
         self._rounds = partition.rounds(network, spec.batch_size)
 
@@ -95,8 +96,10 @@ class CpuBackend:
         losses, gradient = passes.cross_entropy(
             activations[-1].outputs[:, 0, 0], data.labels[picked], self._spec.label_smoothing
         )
+        weights = self._class_weights[data.labels[picked]]
+        gradient *= weights[:, None]
         shares = [_share(at) for at in passes.backward(network, parameters, activations, gradient)]
-        return float(losses.sum()), shares[::-1]
+        return float((losses * weights).sum()), shares[::-1]
 
     def _add_gradient(self, layer: Layer, shares: Sequence[_Share]) -> None:
         weights, biases = layer.weights(self._gradient), layer.biases(self._gradient)

@@ -28,7 +28,7 @@ def chunks(network: Network, images: int) -> list[slice]:
     size = max(aim, DENSE_CHUNK_IMAGES * dense_flop) / flop
     size = min(size, CHUNK_VALUES / network.largest_map)
     wanted = max(images / size, 2 if images * flop > 2 * SMALLEST_CHUNK_FLOP else 1)
-    return _evenly(images, 2 ** math.ceil(math.log2(wanted)))  # shares out well among cores
+    return evenly(images, 2 ** math.ceil(math.log2(wanted)))  # shares out well among cores
 
 
 def rounds(network: Network, batch_size: int) -> list[list[slice]]:
@@ -46,14 +46,14 @@ def rounds(network: Network, batch_size: int) -> list[list[slice]]:
 def filter_pieces(layer: Layer) -> list[slice]:
     """Runs of a dense layer's units, whose weight gradient one thread computes."""
     by_size = math.ceil(layer.filters * layer.fan_in / GRADIENT_PIECE)
-    return _evenly(layer.filters, min(by_size, math.ceil(layer.filters / DENSE_CHUNK_IMAGES)))
+    return evenly(layer.filters, min(by_size, math.ceil(layer.filters / DENSE_CHUNK_IMAGES)))
 
 
 def parameter_pieces(network: Network) -> list[slice]:
     """Runs of the flat parameters that one thread updates."""
-    return _evenly(network.parameter_count, math.ceil(network.parameter_count / UPDATE_PIECE))
+    return evenly(network.parameter_count, math.ceil(network.parameter_count / UPDATE_PIECE))
 
 
-def _evenly(total: int, parts: int) -> list[slice]:
+def evenly(total: int, parts: int) -> list[slice]:
     parts = min(parts, total)
     return [slice(*ends) for ends in pairwise(total * part // parts for part in range(parts + 1))]
