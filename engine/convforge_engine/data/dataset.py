@@ -34,6 +34,8 @@ class DatasetInfo:
     classes: tuple[str, ...]
     splits: Mapping[SplitName, int]
     held_out: bool = False
+    # Of the training split; empty where the classes are known to be about even.
+    class_counts: tuple[int, ...] = field(default=(), compare=False)
 
 
 def digests_of(images: NDArray[np.uint8]) -> Digests:
@@ -86,11 +88,12 @@ class Dataset:
     splits: Mapping[SplitName, Split]
     held_out: bool = False  # the validation split was drawn here, not given with the images
 
-    @property
+    @cached_property
     def info(self) -> DatasetInfo:
         sizes = {name: len(split) for name, split in self.splits.items()}
         image = Shape(*self.splits["train"].images.shape[1:])
-        return DatasetInfo(image, self.classes, sizes, self.held_out)
+        counts = np.bincount(self.splits["train"].labels, minlength=len(self.classes))
+        return DatasetInfo(image, self.classes, sizes, self.held_out, tuple(counts.tolist()))
 
     @property
     def rule(self) -> ImageRule:

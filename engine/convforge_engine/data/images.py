@@ -141,9 +141,9 @@ def _open(content: bytes) -> Image.Image:
 
 @cache
 def _register_heif() -> None:
-    import pi_heif
+    import pillow_heif
 
-    pi_heif.register_heif_opener(thumbnails=False, depth_images=False, aux_images=False)
+    pillow_heif.register_heif_opener(thumbnails=False, depth_images=False, aux_images=False)
 
 
 def _orientation(image: Image.Image) -> int:

@@ -30,6 +30,7 @@ class Summary(BaseModel):
     digest: str  # of the pixels, labels, names and splits
     classes: list[str]
     class_counts: dict[str, int]
+    train_counts: list[int]  # by class
     examples: int
     splits: dict[SplitName, int]
     held_out: bool
@@ -47,7 +48,8 @@ class Summary(BaseModel):
     @property
     def info(self) -> DatasetInfo:
         image = Shape(self.height, self.width, self.channels)
-        return DatasetInfo(image, tuple(self.classes), self.splits, self.held_out)
+        counts = tuple(self.train_counts)
+        return DatasetInfo(image, tuple(self.classes), self.splits, self.held_out, counts)
 
 
 def write_split(

@@ -1,5 +1,6 @@
 """What the stages of reading an upload share: its errors, and the account given of it."""
 
+import errno
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -73,6 +74,8 @@ def reading(name: str, kind: str) -> Iterator[None]:
     except EngineError:
         raise
     except Exception as error:
+        if getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT, errno.EIO, errno.EMFILE):
+            raise  # the machine's fault, not the file's
         cause = str(error).strip().partition("\n")[0][:200] or type(error).__name__
         raise UploadError(
             f"{name} cannot be read as {kind}: it is damaged or cut short ({cause}). "
