@@ -1,9 +1,9 @@
 """Named datasets: their files, their downloads and their splits."""
 
+import dataclasses
 import gzip
 import hashlib
 import os
-import struct
 import threading
 from functools import partial
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
@@ -21,14 +21,11 @@ from convforge_engine.data.named import NAMED, load_named
 from convforge_engine.errors import DatasetError
 from convforge_engine.spec import TrainingSpec
 from convforge_engine.training import train
+from tests.engine.data.files import idx, tarred
 
 IMAGES = np.arange(24, dtype=np.uint8).reshape(4, 2, 3)
 LABELS = np.uint8([3, 1, 4, 1])
 FIRST_FILE = "train-images-idx3-ubyte"
-
-
-def idx(array):
-    return struct.pack(f">HBB{array.ndim}I", 0, 8, array.ndim, *array.shape) + array.tobytes()
 
 
 @pytest.fixture
@@ -109,6 +106,24 @@ def test_a_wrong_file_in_the_search_folder_is_named(mirror, load):
     (mirror / FIRST_FILE).write_bytes(idx(IMAGES + 1))
     with pytest.raises(DatasetError, match=f"{FIRST_FILE}: .*Replace it"):
         load("mnist", search_dir=mirror.parent)
+
+
+def test_cifar10_is_read_from_its_binary_archive(mirror, load, monkeypatch):
+    images = np.random.default_rng(0).integers(0, 256, (3, 32, 32, 3), np.uint8)
+    records = [bytes([at]) + image.transpose(2, 0, 1).tobytes() for at, image in enumerate(images)]
+    names = "data_batch_1", "data_batch_2", "test_batch"
+    batches = {f"cifar-10-batches-bin/{n}.bin": r for n, r in zip(names, records, strict=True)}
+    archive = tarred(dict(reversed(batches.items())), "gz")
+    (mirror / named.CIFAR10.name).write_bytes(archive)
+    source = dataclasses.replace(
+        named.CIFAR10, sha256=hashlib.sha256(archive).hexdigest(), mirrors=named.MIRRORS["mnist"]
+    )
+    monkeypatch.setattr(named, "CIFAR10", source)
+
+    splits = load("cifar10").splits
+
+    assert np.array_equal(splits["train"].images, images[:2])
+    assert (splits["train"].labels.tolist(), splits["test"].labels.tolist()) == ([0, 1], [2])
 
 
 def test_an_unknown_name_lists_the_known_ones(load):

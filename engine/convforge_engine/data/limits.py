@@ -13,3 +13,7 @@ class Limits:
     files: int = 2_000_000  # and images, where one file holds many
     decoded_bytes: int = 32 * 10**9
     classes: int = 10_000
+
+    def unpacked_limit(self, uploaded_bytes: int) -> int:
+        """No real images pack 200 to 1, so a small archive that fills a disk is stopped early."""
+        return min(self.unpacked_bytes, max(10**9, 200 * uploaded_bytes))

@@ -1,5 +1,7 @@
 """The datasets that a job can ask for by name."""
 
+import io
+import tarfile
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -9,6 +11,7 @@ from convforge_engine.data.dataset import Dataset, DatasetInfo, Shape, Split, Sp
 from convforge_engine.data.holdout import hold_out
 from convforge_engine.data.idx import read_idx
 from convforge_engine.data.published import PublishedFile
+from convforge_engine.data.readers import cifar
 from convforge_engine.errors import DatasetError
 
 _DIGITS = tuple("0123456789")
@@ -16,11 +19,13 @@ _CLOTHES = (
     "T-shirt/top", "Trouser", "Pullover", "Dress", "Coat",
     "Sandal", "Shirt", "Sneaker", "Bag", "Ankle boot",
 )  # fmt: skip
+_THINGS = ("airplane", "automobile", "bird", "cat", "deer", "dog", "frog", "horse", "ship", "truck")
 
 NAMED: Mapping[str, DatasetInfo] = {
     "digits": DatasetInfo(Shape(8, 8, 1), _DIGITS, {"train": 1438, "validation": 359}, True),
     "mnist": DatasetInfo(Shape(28, 28, 1), _DIGITS, {"train": 60_000, "test": 10_000}),
     "fashion-mnist": DatasetInfo(Shape(28, 28, 1), _CLOTHES, {"train": 60_000, "test": 10_000}),
+    "cifar10": DatasetInfo(Shape(32, 32, 3), _THINGS, {"train": 50_000, "test": 10_000}),
 }
 
 MIRRORS = {
@@ -62,6 +67,13 @@ SHA256: dict[str, Mapping[SplitName, tuple[str, str]]] = {
     },
 }
 
+CIFAR10 = PublishedFile(
+    "cifar10",
+    "cifar-10-binary.tar.gz",
+    "c4a38c50a1bc5f3a1c5537f2155ab9d68f9f25eb1ed8d9ddda3db29a59bca1dd",
+    ("https://www.cs.toronto.edu/~kriz", "https://cave.cs.toronto.edu/kriz"),
+)
+
 
 def load_named(name: str, *, search_dir: Path | None, cache_dir: Path) -> Dataset:
     """Looks in `search_dir/name/` first, then downloads into `cache_dir/name/`, once."""
@@ -69,6 +81,8 @@ def load_named(name: str, *, search_dir: Path | None, cache_dir: Path) -> Datase
         raise DatasetError(f"There is no dataset named {name!r}. Use one of {', '.join(NAMED)}.")
     if name == "digits":
         return Dataset(_DIGITS, hold_out(_digits()), held_out=True)
+    if name == "cifar10":
+        return Dataset(_THINGS, _cifar10(CIFAR10.read(search_dir, cache_dir)))
     splits = {split: _published(name, split, search_dir, cache_dir) for split in FILES}
     return Dataset(NAMED[name].classes, splits)
 
@@ -79,6 +93,18 @@ def _digits() -> Split:
     digits = load_digits()
     pixels = np.rint(digits.images * (255 / 16)).astype(np.uint8)  # the originals run to 16
     return Split(pixels[..., None], digits.target.astype(np.int32))
+
+
+def _cifar10(archive: bytes) -> dict[SplitName, Split]:
+    with tarfile.open(fileobj=io.BytesIO(archive)) as tar:
+        files = {Path(i.name).name: file.read() for i in tar if (file := tar.extractfile(i))}
+
+    def split(prefix: str) -> Split:
+        content = b"".join(files[name] for name in sorted(files) if name.startswith(prefix))
+        records = np.frombuffer(content, np.uint8).reshape(-1, 1 + cifar.PIXELS)
+        return Split(np.ascontiguousarray(cifar.images_of(records)), records[:, 0].astype(np.int32))
+
+    return {"train": split("data_batch_"), "test": split("test_batch")}
 
 
 def _published(name: str, split: SplitName, search_dir: Path | None, cache_dir: Path) -> Split:

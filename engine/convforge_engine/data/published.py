@@ -1,4 +1,4 @@
-"""Gzipped files that others publish: found in a folder or downloaded once, known by content."""
+"""Files that others publish: found in a folder or downloaded once, known by content."""
 
 import gzip
 import hashlib
@@ -17,12 +17,12 @@ MAX_BYTES = 2**27  # unpacked; well above any of these files
 @dataclass(frozen=True)
 class PublishedFile:
     dataset: str
-    name: str  # without `.gz`
-    sha256: str  # of the unpacked content, since copies are packed in different ways
+    name: str  # a mirror adds `.gz` unless it is there already
+    sha256: str  # of the file of that name: unpacked, where copies are packed in different ways
     mirrors: tuple[str, ...]
 
     def read(self, search_dir: Path | None, cache_dir: Path) -> bytes:
-        """The unpacked content: from `search_dir`, else the cache, else a mirror."""
+        """The content: from `search_dir`, else the cache, else a mirror."""
         for name in (self.name, f"{self.name}.gz"):
             if search_dir and (path := search_dir / self.dataset / name).exists():
                 return self._read_given(path)
@@ -52,7 +52,7 @@ class PublishedFile:
 
         failures = []
         for mirror in self.mirrors:
-            url = f"{mirror}/{self.name}.gz"
+            url = f"{mirror}/{self.name.removesuffix('.gz')}.gz"
             try:
                 response = httpx.get(url, timeout=TIMEOUT_SECONDS, follow_redirects=True)
                 if response.is_error:
@@ -67,7 +67,7 @@ class PublishedFile:
         )
 
     def _unpack(self, content: bytes) -> bytes:
-        if content.startswith(b"\x1f\x8b"):
+        if content.startswith(b"\x1f\x8b") and not self.name.endswith(".gz"):
             try:
                 content = gzip.GzipFile(fileobj=io.BytesIO(content)).read(MAX_BYTES)
             except (OSError, EOFError, zlib.error) as error:

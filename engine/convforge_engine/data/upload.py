@@ -58,6 +58,10 @@ class Upload:
             except Exception as error:
                 raise Interrupted from error
 
+    def nothing_usable(self) -> UploadError:
+        first = [f"{skipped.file}: {skipped.reason}." for skipped in self.skipped[:3]]
+        return UploadError(" ".join(["No image can be read and has a label.", *first, *self.notes]))
+
     def check_count(self, count: int) -> None:
         if count > self.limits.files:
             raise LimitError(

@@ -1,0 +1,97 @@
+"""The rows of a table, however it was saved, and which of its columns holds the labels."""
+
+import csv
+import io
+import json
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain, islice
+
+from convforge_engine.data.members import Member
+from convforge_engine.data.naming import listed, words
+from convforge_engine.data.upload import UploadError, reading
+
+Row = list[str]
+
+_DELIMITERS = "\t;|, "  # the comma and the space also occur inside the cells of the others
+_MAX_LINE = 2**25  # characters
+_LABEL_NAMES = (  # the first group that a table has a column from decides
+    {"label", "labels", "labelname", "finelabel", "class", "classname", "classlabel"},
+    {"category", "categoryname", "target", "y", "classes", "classid", "labelid", "categoryid"},
+    {"breed", "species", "diagnosis", "digit", "emotion", "tag", "type"},
+)
+SPLIT_NAMES = {"split", "set", "subset", "usage", "partition", "dataset", "datasets", "phase"}
+
+
+class NoLabelsError(UploadError):
+    """It is not clear which column holds the labels."""
+
+
+def column_key(name: str) -> str:
+    return "".join(words(name))
+
+
+def label_columns(header: Sequence[str]) -> list[int]:
+    """The columns whose names say most plainly that they hold labels."""
+    keys = [column_key(name) for name in header]
+    groups = ([at for at, key in enumerate(keys) if key in names] for names in _LABEL_NAMES)
+    return next(filter(None, groups), [])
+
+
+def no_label_column(file: str, columns: Iterable[str]) -> UploadError:
+    return NoLabelsError(
+        f"It is not clear which column of {file} holds the labels: it has {listed(columns, 8)}. "
+        "Name one column label, and no other label or class."
+    )
+
+
+def check_text(file: str, cell: str) -> str:
+    if "\ufffd" in cell:
+        raise UploadError(
+            f"{file} is not in the UTF-8 encoding, so {cell[:80]!r} cannot be read. "
+            "Save it as CSV UTF-8."
+        )
+    return cell
+
+
+def rows(table: Member) -> Iterator[Row]:
+    """Every row that is not blank. Cells keep their spaces."""
+    reader = {"xlsx": _sheet, "xlsm": _sheet, "jsonl": _json_lines}.get(table.suffix, _delimited)
+    with reading(table.name, "a table"), table.open() as file:
+        yield from (row for row in reader(file) if any(map(str.strip, row)))
+
+
+def _lines(file: io.BufferedReader) -> Iterator[str]:
+    encoding = json.detect_encoding(file.peek(4))  # by the byte-order mark; UTF-8 without one
+    text = io.TextIOWrapper(file, encoding, errors="replace")
+    while line := text.readline(_MAX_LINE):
+        yield line
+
+
+def _delimited(file: io.BufferedReader) -> Iterator[Row]:
+    lines = filter(str.strip, _lines(file))
+    first = list(islice(lines, 30))
+    counts = {mark: sum(mark in line.strip(" ") for line in first) for mark in _DELIMITERS}
+    delimiter = next((mark for mark in _DELIMITERS if 2 * counts[mark] > len(first)), ",")
+    return csv.reader(chain(first, lines), delimiter=delimiter, skipinitialspace=True)
+
+
+def _json_lines(file: io.BufferedReader) -> Iterator[Row]:
+    header: Row = []
+    for record in map(json.loads, filter(str.strip, _lines(file))):
+        if not header:
+            yield (header := list(record))
+        yield _cells(map(record.get, header))
+
+
+def _sheet(file: io.BufferedReader) -> Iterator[Row]:
+    """The workbook's longest sheet, since others hold notes."""
+    from openpyxl import load_workbook
+
+    sheets = load_workbook(file, read_only=True, data_only=True).worksheets
+    sheet = max(sheets, key=lambda sheet: sheet.max_row or 0)
+    sheet.reset_dimensions()  # some programs state them wrongly
+    return map(_cells, sheet.iter_rows(values_only=True))
+
+
+def _cells(values: Iterable[object]) -> Row:
+    return ["" if value is None else str(value) for value in values]
