@@ -3,12 +3,12 @@
 from typing import Any
 
 from fastapi import FastAPI
-from starlette.middleware.body_limit import RequestBodyLimitMiddleware
 
 from convforge_server import VERSION
-from convforge_server.guard import MAX_BODY_BYTES, Guard
+from convforge_server.guard import Guard
+from convforge_server.predictions import Predictions
 from convforge_server.problems import Problem, documented, handle_problems
-from convforge_server.routes import catalogue, jobs, system
+from convforge_server.routes import datasets, jobs, presets, system, trained
 from convforge_server.services import Services
 from convforge_server.streams import Streams
 
@@ -34,9 +34,9 @@ def create_app(services: Services, streams: Streams) -> FastAPI:
     )
     app.state.services = services
     app.state.streams = streams
-    app.add_middleware(RequestBodyLimitMiddleware, max_body_size=MAX_BODY_BYTES)
-    app.add_middleware(Guard)  # added last, so it runs first
+    app.state.predictions = Predictions(services.files)
+    app.add_middleware(Guard, upload_bytes=services.settings.limits.upload_bytes)
     handle_problems(app)
-    for routes in (jobs, catalogue, system):
+    for routes in (jobs, trained, datasets, presets, system):
         app.include_router(routes.router)
     return app

@@ -10,7 +10,7 @@ from convforge_server import VERSION
 from convforge_server.errors import StartupError
 
 if TYPE_CHECKING:
-    from convforge_engine.devices import DeviceType
+    from convforge_server.records import WorkerType
 
 host_option = click.option(
     "--host", default="127.0.0.1", show_default=True, help="A loopback address to listen on."
@@ -38,8 +38,8 @@ def app() -> None:
 @data_dir_option
 @attached_option
 def run(host: str, port: int, data_dir: Path | None, attached: bool) -> None:
-    """Run the API, a worker for each usable GPU, and a CPU worker."""
-    _serve(data_dir, (host, port), ["cpu", "gpu"], attached)
+    """Run the API, a worker for each usable GPU, a CPU worker, and one that decodes uploads."""
+    _serve(data_dir, (host, port), ["cpu", "gpu", "dataset"], attached)
 
 
 @app.command()
@@ -53,18 +53,20 @@ def api(host: str, port: int, data_dir: Path | None, attached: bool) -> None:
 
 
 @app.command()
-@click.option("--type", "worker_type", type=click.Choice(["gpu", "cpu"]), required=True)
+@click.option("--type", "worker_type", type=click.Choice(["gpu", "cpu", "dataset"]), required=True)
 @data_dir_option
 @attached_option
-def worker(worker_type: "DeviceType", data_dir: Path | None, attached: bool) -> None:
-    """Run workers alone: one for each usable GPU, or one for the CPU."""
-    _serve(data_dir, None, [worker_type], attached)
+def worker(worker_type: "WorkerType", data_dir: Path | None, attached: bool) -> None:
+    """Run workers alone: one for each usable GPU, or one for the CPU. A worker that decodes
+    uploads runs beside either, or by itself."""
+    beside: list[WorkerType] = [] if worker_type == "dataset" else ["dataset"]
+    _serve(data_dir, None, [worker_type, *beside], attached)
 
 
 def _serve(
     data_dir: Path | None,
     address: tuple[str, int] | None,
-    worker_types: "list[DeviceType]",
+    worker_types: "list[WorkerType]",
     attached: bool,
 ) -> None:
     from convforge_server.serve import serve

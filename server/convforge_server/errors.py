@@ -28,3 +28,11 @@ class ConflictError(RefusalError):
 
 class InvalidError(RefusalError):
     status = 422
+
+
+class StalledError(RefusalError):
+    status = 408
+
+
+class TooLargeError(RefusalError):
+    status = 413

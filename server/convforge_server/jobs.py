@@ -12,6 +12,8 @@ from dataclasses import dataclass
 
 import sqlalchemy as sa
 
+from convforge_engine.data.dataset import Shape
+from convforge_engine.data.named import NAMED
 from convforge_engine.spec import Block
 from convforge_server.bell import Bell
 from convforge_server.errors import ConflictError
@@ -29,8 +31,9 @@ from convforge_server.records import (
     Status,
     StatusChange,
 )
-from convforge_server.store.job_queries import JobQueries, JobRow
-from convforge_server.store.tables import events, jobs
+from convforge_server.store.database import Row, writing
+from convforge_server.store.job_queries import JobQueries
+from convforge_server.store.tables import events, jobs, reports
 
 log = logging.getLogger(__name__)
 
@@ -58,6 +61,7 @@ class NewJob:
     request_sha256: str
     spec: JobSpec  # completed
     blocks: Collection[Block]
+    image: Shape
     steps: int
 
 
@@ -71,8 +75,8 @@ class Jobs:
         self._files = files
         self._bell = bell
 
-    def create(self, job: NewJob) -> JobRow:
-        """Raises `IntegrityError` if the owner has used the idempotency key."""
+    def create(self, job: NewJob) -> Row:
+        """Raises `IntegrityError` if the idempotency key is used, or the dataset or parent gone."""
         now, spec = time.time(), job.spec
         values = {
             "id": new_id(),
@@ -88,6 +92,9 @@ class Jobs:
             "created_at": now,
             "queued_at": now,
             "spec": spec.model_dump(),
+            "dataset_id": None if spec.dataset in NAMED else spec.dataset,
+            "parent_id": spec.parent,
+            "image": job.image._asdict(),
             "blocks": [block.model_dump() for block in job.blocks],
             "progress": Progress(epoch=0, epochs=spec.epochs, step=0, steps=job.steps).model_dump(),
         }
@@ -97,7 +104,7 @@ class Jobs:
         self._announce_status(row)
         return row
 
-    def cancel(self, job_id: str) -> JobRow:
+    def cancel(self, job_id: str) -> Row:
         """Cancelling twice is harmless. A worker notices at its next write or check."""
         row = self._move(jobs.c.id == job_id, "cancelled") or self._queries.row(job_id)
         if row.status != "cancelled":
@@ -108,11 +115,18 @@ class Jobs:
         row = self._queries.row(job_id)
         if row.status in ACTIVE:
             raise ConflictError("job_active", f"Job {job_id} is {row.status}. Cancel it first.")
-        with self._database.begin() as transaction:
+        with writing(self._database) as transaction:
+            children = sa.select(jobs).where(jobs.c.parent_id == job_id, jobs.c.status.in_(ACTIVE))
+            if child := transaction.execute(children.limit(1)).first():
+                raise ConflictError(
+                    "job_in_use",
+                    f"Job {child.id} continues this one and is {child.status}. Wait for it, or "
+                    "cancel it.",
+                )
             transaction.execute(sa.delete(jobs).where(jobs.c.id == job_id))
         self._files.delete_job(job_id)
 
-    def start(self, attempt: Attempt, worker_id: str) -> JobRow | None:
+    def start(self, attempt: Attempt, worker_id: str) -> Row | None:
         """None if the job was cancelled or requeued while this attempt waited."""
         first_start = sa.func.coalesce(jobs.c.started_at, time.time())
         return self._move(_current(attempt), "running", worker_id=worker_id, started_at=first_start)
@@ -134,10 +148,12 @@ class Jobs:
         self._bell.ring(EVENTS_TOPIC, row.id)
         return True
 
-    def succeed(self, attempt: Attempt, progress: Progress, result: Result, model: bytes) -> None:
+    def succeed(
+        self, attempt: Attempt, progress: Progress, result: Result, model: bytes, report: str
+    ) -> None:
         key = self._files.save_model(*attempt, model)
         outcome = {"progress": progress.model_dump(), "result": result.model_dump()}
-        if not self._move(_current(attempt), "succeeded", model_file=key, **outcome):
+        if not self._move(_current(attempt), "succeeded", report, model_file=key, **outcome):
             self._files.delete(key)
 
     def fail(self, attempt: Attempt, failure: Failure) -> None:
@@ -156,8 +172,12 @@ class Jobs:
             self.fail(attempt, WORKER_LOST)
 
     def _move(
-        self, which: sa.ColumnElement[bool], status: Status, **values: object
-    ) -> JobRow | None:
+        self,
+        which: sa.ColumnElement[bool],
+        status: Status,
+        report: str | None = None,
+        **values: object,
+    ) -> Row | None:
         """None, with nothing changed, unless the job can reach `status` from where it is."""
         if status not in ACTIVE:
             values["finished_at"] = time.time()
@@ -166,17 +186,19 @@ class Jobs:
             row = _advance(transaction, allowed, status=status, **values)
             if row is None:
                 return None
+            if report:
+                transaction.execute(sa.insert(reports), {"job_id": row.id, "data": report})
             self._record_status(transaction, row)
         self._announce_status(row)
         return row
 
-    def _record_status(self, transaction: sa.Connection, row: JobRow) -> None:
+    def _record_status(self, transaction: sa.Connection, row: Row) -> None:
         _add_event(transaction, row, "status", StatusChange.model_validate(row))
         if row.status == "queued":
             attempt = Attempt(row.id, row.attempt)
             self._queue.add(transaction, attempt, row.type, row.owner, row.priority)
 
-    def _announce_status(self, row: JobRow) -> None:
+    def _announce_status(self, row: Row) -> None:
         if row.status == "queued":
             self._queue.wake(row.type)
         self._bell.ring(EVENTS_TOPIC, row.id)
@@ -184,7 +206,7 @@ class Jobs:
 
 
 def _current(attempt: Attempt) -> sa.ColumnElement[bool]:
-    return (jobs.c.id == attempt.job_id) & (jobs.c.attempt == attempt.number)
+    return (jobs.c.id == attempt.id) & (jobs.c.attempt == attempt.number)
 
 
 def _running(attempt: Attempt) -> sa.ColumnElement[bool]:
@@ -193,14 +215,14 @@ def _running(attempt: Attempt) -> sa.ColumnElement[bool]:
 
 def _advance(
     transaction: sa.Connection, which: sa.ColumnElement[bool], **values: object
-) -> JobRow | None:
+) -> Row | None:
     """Updates the job, and takes the number of its next event."""
     update = sa.update(jobs).where(which).values(last_event=jobs.c.last_event + 1, **values)
     return transaction.execute(update.returning(jobs)).one_or_none()
 
 
 def _add_event(
-    transaction: sa.Connection, row: JobRow, kind: EventKind, data: Record, epoch: int | None = None
+    transaction: sa.Connection, row: Row, kind: EventKind, data: Record, epoch: int | None = None
 ) -> None:
     event = {"job_id": row.id, "number": row.last_event, "kind": kind, "epoch": epoch}
     transaction.execute(sa.insert(events), event | {"data": data.model_dump_json()})

@@ -14,3 +14,4 @@ def configure_logging(settings: Settings) -> None:
         format="%(asctime)s %(levelname)s %(message)s", handlers=[logging.StreamHandler(), kept]
     )
     logging.getLogger("convforge_server").setLevel(logging.INFO)
+    logging.getLogger("python_multipart").setLevel(logging.ERROR)  # its sender is told instead

@@ -2,6 +2,7 @@
 
 import difflib
 import json
+import logging
 from collections.abc import Mapping
 from http import HTTPStatus
 from typing import Any
@@ -9,18 +10,23 @@ from typing import Any
 from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
+from starlette.middleware.body_limit import MAX_BODY_SIZE_SCOPE_KEY
+from starlette.requests import ClientDisconnect
 
+from convforge_engine.errors import DatasetError
 from convforge_engine.spec import Augment, Conv, Dense, Optimizer
 from convforge_server.errors import RefusalError
 from convforge_server.logs import LOG_FILE
 from convforge_server.records import JobSpec, Record
+
+log = logging.getLogger(__name__)
 
 MEDIA_TYPE = "application/problem+json"
 MAX_FIELD_ERRORS = 10
 FIELD_NAMES = {
     name for model in (JobSpec, Optimizer, Augment, Conv, Dense) for name in model.model_fields
 }
-HTTP_CODES = {404: "route_not_found", 405: "method_not_allowed", 413: "body_too_large"}
+HTTP_CODES = {404: "route_not_found", 405: "method_not_allowed"}
 
 
 class FieldError(Record):
@@ -59,6 +65,10 @@ def problem(
     return Response(json.dumps(body.model_dump()), status, headers, MEDIA_TYPE)
 
 
+def too_large(limit: int) -> Response:
+    return problem(413, "body_too_large", f"This request may hold {limit:,} bytes at most.")
+
+
 def handle_problems(app: FastAPI) -> None:
     @app.exception_handler(RefusalError)
     async def refused(_: Request, error: RefusalError) -> Response:
@@ -72,10 +82,26 @@ def handle_problems(app: FastAPI) -> None:
         return _about_fields("invalid_request", errors)
 
     @app.exception_handler(HTTPException)
-    async def unroutable(_: Request, error: HTTPException) -> Response:
+    async def unroutable(request: Request, error: HTTPException) -> Response:
+        if error.status_code == 413:
+            return too_large(request.scope[MAX_BODY_SIZE_SCOPE_KEY])
         code = HTTP_CODES.get(error.status_code, "bad_request")
         detail = f"{error.detail}. The API is described at /docs."
         return problem(error.status_code, code, detail, headers=error.headers)
+
+    @app.exception_handler(ClientDisconnect)
+    async def abandoned(_: Request, __: ClientDisconnect) -> Response:
+        return problem(400, "bad_request", "The connection closed before the body ended.")
+
+    @app.exception_handler(DatasetError)
+    async def unavailable(_: Request, error: DatasetError) -> Response:
+        return problem(503, error.code, str(error))
+
+    @app.exception_handler(OSError)
+    async def not_stored(_: Request, error: OSError) -> Response:
+        log.error("could not use the data folder", exc_info=error)
+        detail = f"The server cannot use its data folder: {error.strerror}. Check its free space."
+        return problem(507, "storage_failed", detail)
 
     @app.exception_handler(Exception)
     async def unexpected(_: Request, __: Exception) -> Response:

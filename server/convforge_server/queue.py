@@ -1,4 +1,4 @@
-"""The durable queue, on DBOS: one queue for each job type, one workflow for each attempt."""
+"""The durable queue, on DBOS: one queue for each type of worker, one workflow for each attempt."""
 
 import threading
 from collections.abc import Callable
@@ -7,9 +7,8 @@ from typing import NamedTuple, NoReturn, get_args
 import sqlalchemy as sa
 from dbos import DBOS, DBOSClient, DBOSPortableJSONSerializer, EnqueueOptions
 
-from convforge_engine.devices import DeviceType
 from convforge_server.bell import Bell
-from convforge_server.records import MAX_PRIORITY
+from convforge_server.records import MAX_PRIORITY, WorkerType
 
 # Queued workflows are found by these names, so changing one strands the jobs of older versions.
 APPLICATION = "convforge"
@@ -22,11 +21,11 @@ NEXT_JOB_DELAYS = (0.001, 0.002, 0.004, 0.008, 0.016, 0.064, 0.256)
 
 
 class Attempt(NamedTuple):
-    job_id: str
+    id: str  # a job's or a dataset's
     number: int
 
     def __str__(self) -> str:
-        return f"{self.job_id}:{self.number}"
+        return f"{self.id}:{self.number}"
 
 
 class Queue:
@@ -44,7 +43,7 @@ class Queue:
     def prepare(self) -> None:
         """Creates or upgrades the queue's own tables."""
         DBOS.migrate(self._database.url.render_as_string(hide_password=False))
-        for name in get_args(DeviceType):
+        for name in get_args(WorkerType):
             self._client.register_queue(
                 name,
                 worker_concurrency=1,
@@ -56,7 +55,7 @@ class Queue:
         self,
         transaction: sa.Connection,
         attempt: Attempt,
-        device_type: DeviceType,
+        worker_type: WorkerType,
         owner: str,
         priority: int,
     ) -> None:
@@ -65,29 +64,29 @@ class Queue:
             "workflow_name": WORKFLOW,
             "workflow_id": str(attempt),
             "app_version": APPLICATION_VERSION,
-            "queue_name": device_type,
+            "queue_name": worker_type,
             "queue_partition_key": owner,
             "priority": 1 + MAX_PRIORITY - priority,  # DBOS runs 1 first
         }
         self._client.enqueue_in_transaction(transaction, options, *attempt)
 
-    def wake(self, device_type: DeviceType) -> None:
-        self._bell.ring(device_type, "job")
+    def wake(self, worker_type: WorkerType) -> None:
+        self._bell.ring(worker_type, "job")
 
-    def taken_by(self, worker_id: str) -> list[Attempt]:
-        """The attempts that a worker took and has not finished, whether or not it began them."""
+    def taken_by(self, worker_id: str) -> list[tuple[str | None, Attempt]]:
+        """The attempts that a worker took and has not finished, each after its queue's name."""
         workflows = self._client.list_workflows(
             executor_id=worker_id, status="PENDING", load_input=False, load_output=False
         )
-        names = [workflow.workflow_id.split(":") for workflow in workflows]
-        return [Attempt(job_id, int(number)) for job_id, number in names]
+        names = [(each.queue_name, each.workflow_id.split(":")) for each in workflows]
+        return [(queue, Attempt(id_, int(number))) for queue, (id_, number) in names]
 
     def forget(self, attempt: Attempt) -> None:
         self._client.delete_workflow(str(attempt))
 
     def consume(
         self,
-        device_type: DeviceType,
+        worker_type: WorkerType,
         worker_id: str,
         run: Callable[[Attempt], None],
         on_ready: Callable[[], None],
@@ -95,9 +94,9 @@ class Queue:
         """Makes this process a worker, which runs one attempt at a time until it is ended."""
         busy, finished = threading.Event(), threading.Semaphore(0)
 
-        def run_attempt(job_id: str, number: int) -> None:
+        def run_attempt(id_: str, number: int) -> None:
             busy.set()
-            run(Attempt(job_id, number))
+            run(Attempt(id_, number))
             busy.clear()
             finished.release()
 
@@ -106,7 +105,7 @@ class Queue:
                 for delay in NEXT_JOB_DELAYS:
                     if busy.wait(delay):
                         break
-                    DBOS.wake_queue(device_type)
+                    DBOS.wake_queue(worker_type)
 
         DBOS(
             config={
@@ -121,11 +120,11 @@ class Queue:
             }
         )
         DBOS.workflow(name=WORKFLOW)(run_attempt)
-        DBOS.listen_queues([device_type])
-        with self._bell.listen(device_type) as listener:
+        DBOS.listen_queues([worker_type])
+        with self._bell.listen(worker_type) as listener:
             DBOS.launch()
             threading.Thread(target=look_for_next_job, daemon=True).start()
             on_ready()
             while True:
-                DBOS.wake_queue(device_type)
+                DBOS.wake_queue(worker_type)
                 listener.take()

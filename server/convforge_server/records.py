@@ -6,13 +6,19 @@ from typing import Generic, Literal, TypeVar
 from pydantic import BaseModel, ConfigDict, Field
 
 from convforge_engine.data.dataset import SplitName
+from convforge_engine.data.stored import Duplicate
+from convforge_engine.data.upload import Skipped
 from convforge_engine.devices import DeviceType
 from convforge_engine.spec import Block, TrainingSpec
 
+LOCAL_OWNER = "local"  # everyone on loopback
 MAX_PRIORITY = 1000
+MAX_NAME = 200
+MAX_PREDICT_FILES = 10_000
 
 Status = Literal["queued", "running", "succeeded", "failed", "cancelled"]
 EventKind = Literal["status", "progress", "epoch"]
+WorkerType = Literal["gpu", "cpu", "dataset"]
 WorkerStatus = Literal["starting", "ready", "unusable"]
 Item = TypeVar("Item")
 
@@ -20,11 +26,13 @@ Item = TypeVar("Item")
 class JobSpec(TrainingSpec):
     """A training job. Only `dataset` is required."""
 
-    dataset: str = Field(min_length=1, max_length=200)
-    """One of `GET /datasets`."""
+    dataset: str = Field(min_length=1, max_length=MAX_NAME)
+    """An id from `GET /datasets`, or an upload's name, which stands for the latest of that name."""
+    parent: str | None = Field(default=None, min_length=1, max_length=MAX_NAME)
+    """The id of a job whose network and weights this one starts from."""
     type: DeviceType | None = None
     """Left out, it is `gpu` where the server has a usable GPU."""
-    name: str | None = Field(default=None, max_length=200)
+    name: str | None = Field(default=None, max_length=MAX_NAME)
     """A label of your own."""
     priority: int = Field(default=0, ge=-MAX_PRIORITY, le=MAX_PRIORITY)
     """Higher runs first."""
@@ -57,8 +65,16 @@ class Epoch(Record):
     loss: float
     accuracy: float
     """From 0 to 1, on images that were not trained on."""
+    balanced_accuracy: float
+    balanced_loss: float
     split: SplitName
     finished_at: datetime
+
+
+class Score(Record):
+    accuracy: float
+    balanced_accuracy: float
+    size: int
 
 
 class Result(Record):
@@ -66,6 +82,12 @@ class Result(Record):
     balanced_accuracy: float
     split: SplitName
     split_size: int
+    test: Score | None
+    """Where the job has a test split beside its validation split."""
+    kept_epoch: int
+    """The epoch whose weights are the model's, and whose scores these are."""
+    stopped_early: bool
+    warnings: tuple[str, ...]
     train_seconds: float
     eval_seconds: float
     setup_seconds: float
@@ -88,6 +110,12 @@ class StatusChange(Record):
     error: Failure | None = None
 
 
+class Image(Record):
+    height: int
+    width: int
+    channels: int
+
+
 class Job(Record):
     id: str
     type: DeviceType
@@ -101,10 +129,62 @@ class Job(Record):
     """Every default filled in. Posting it again repeats the job."""
     blocks: list[Block]
     """The network that `spec.model` stood for when the job was submitted."""
+    image: Image
+    """What the network takes."""
     progress: Progress
     history: list[Epoch]
     result: Result | None
     error: Failure | None
+
+
+class Prediction(Record):
+    file: str
+    label: str | None = None
+    probabilities: dict[str, float] | None = None
+    """By class."""
+    error: str | None = None
+    """Why the file could not be read."""
+
+
+class DatasetProgress(Record):
+    stage: str
+    """`queued`, `unpacking`, `measuring`, `decoding` or `storing`."""
+    done: int = 0
+    total: int | None = None
+    waiting: str | None = None
+    """While queued: why, if no worker is ready."""
+
+
+class Dataset(Record):
+    """Until an upload is `ready`, the facts about its images are empty."""
+
+    id: str
+    """What a job gives as its `dataset`."""
+    name: str
+    built_in: bool = False
+    status: Literal["processing", "ready", "failed"]
+    uploaded_at: datetime | None = None
+    progress: DatasetProgress | None = None
+    error: Failure | None = None
+    classes: tuple[str, ...] = ()
+    class_counts: dict[str, int] = {}
+    examples: int = 0
+    splits: dict[SplitName, int] = {}
+    held_out: bool = False
+    """Whether the validation split was drawn from the training images, as the files gave none."""
+    height: int | None = None
+    width: int | None = None
+    channels: int | None = None
+    original_height: int | None = None
+    """The median, before resizing."""
+    original_width: int | None = None
+    resized: int = 0
+    """How many images were."""
+    skipped: list[Skipped] = []
+    duplicates: list[Duplicate] = []
+    """The first of the images that are in two splits."""
+    duplicate_count: int = 0
+    notes: list[str] = []
 
 
 class Event(Record):
@@ -115,8 +195,10 @@ class Event(Record):
 
 class Worker(Record):
     id: str
-    type: DeviceType
+    type: WorkerType
     status: WorkerStatus
+    problem: str | None
+    """Why it is `unusable`."""
     device: str | None
     """The hardware, once the worker is ready."""
     pid: int | None

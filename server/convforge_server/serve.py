@@ -7,11 +7,11 @@ import socket
 import threading
 from collections.abc import Collection
 
-from convforge_engine.devices import DeviceType
 from convforge_server.errors import StartupError
 from convforge_server.lifeline import when_input_closes
 from convforge_server.logs import configure_logging
 from convforge_server.loopback import is_loopback
+from convforge_server.records import WorkerType
 from convforge_server.services import Services
 from convforge_server.settings import Settings
 from convforge_server.worker.supervisor import Supervisor
@@ -22,7 +22,7 @@ log = logging.getLogger(__name__)
 def serve(
     settings: Settings,
     address: tuple[str, int] | None,
-    worker_types: Collection[DeviceType],
+    worker_types: Collection[WorkerType],
     *,
     attached: bool,
 ) -> None:

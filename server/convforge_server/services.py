@@ -4,13 +4,18 @@ import fcntl
 
 from sqlalchemy.exc import DatabaseError
 
+from convforge_engine.checkpoint import TrainedModel
+from convforge_server.arrays import Arrays
 from convforge_server.bell import Bell
+from convforge_server.datasets import Datasets
 from convforge_server.errors import StartupError
 from convforge_server.files import Files
 from convforge_server.jobs import Jobs
 from convforge_server.queue import Queue
+from convforge_server.scratch import Scratch
 from convforge_server.settings import Settings
 from convforge_server.store.database import open_database
+from convforge_server.store.dataset_queries import DatasetQueries
 from convforge_server.store.job_queries import JobQueries
 from convforge_server.store.workers import Workers
 
@@ -25,6 +30,15 @@ class Services:
         self.workers = Workers(self.database, settings.worker_timeout_seconds)
         self.queries = JobQueries(self.database, self.workers)
         self.jobs = Jobs(self.database, self.queries, self.queue, self.files, self.bell)
+        self.scratch = Scratch(settings.data_dir / "scratch")
+        self.dataset_queries = DatasetQueries(self.database, self.workers)
+        self.datasets = Datasets(
+            self.database, self.dataset_queries, self.queue, self.files, self.scratch, self.bell
+        )
+        self.arrays = Arrays(settings, self.dataset_queries, self.files)
+
+    def trained_model(self, job_id: str) -> TrainedModel:
+        return TrainedModel.from_safetensors(self.files.read(self.queries.model_file(job_id)))
 
     def prepare(self) -> None:
         """Creates or upgrades the data folder. Servers that start together take turns."""

@@ -7,7 +7,10 @@ from platformdirs import user_data_path
 from pydantic import AfterValidator, Field, ValidationError
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
+from convforge_engine.data.limits import Limits
 from convforge_server.errors import StartupError
+
+MB = 10**6
 
 Folder = Annotated[Path, AfterValidator(lambda path: path.expanduser().absolute())]
 
@@ -22,6 +25,21 @@ class Settings(BaseSettings):
     """How much of its recent datasets a worker keeps loaded."""
     worker_timeout_seconds: int = Field(default=6, ge=2)
     """How long after its last heartbeat a worker counts as dead."""
+    max_upload_mb: int = Field(default=Limits.upload_bytes // MB, ge=1)
+    max_unpacked_mb: int = Field(default=Limits.unpacked_bytes // MB, ge=1)
+    max_decoded_mb: int = Field(default=Limits.decoded_bytes // MB, ge=1)
+    max_files: int = Field(default=Limits.files, ge=1)
+    upload_timeout_seconds: float = Field(default=120, gt=0)
+    """How long an upload may go without sending a byte."""
+
+    @property
+    def limits(self) -> Limits:
+        return Limits(
+            upload_bytes=self.max_upload_mb * MB,
+            unpacked_bytes=self.max_unpacked_mb * MB,
+            decoded_bytes=self.max_decoded_mb * MB,
+            files=self.max_files,
+        )
 
 
 def read_settings(data_dir: Path | None) -> Settings:

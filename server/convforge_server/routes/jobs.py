@@ -1,7 +1,7 @@
 """Submit, follow and manage jobs."""
 
 from collections.abc import AsyncIterator
-from typing import Annotated, Literal
+from typing import Annotated
 
 from fastapi import APIRouter, Body, Depends, Header, Query, Response
 from fastapi.openapi.models import Example
@@ -72,7 +72,7 @@ def get_job(job_id: str, services: UseServices) -> Job:
 
 @router.delete("/{job_id}", status_code=204)
 def delete_job(job_id: str, services: UseServices) -> None:
-    """Removes a finished job, with its events and weights."""
+    """Removes a finished job, with its events, report and weights."""
     services.jobs.delete(job_id)
 
 
@@ -96,19 +96,3 @@ async def stream_events(
     after `Last-Event-ID`. The stream ends after the last status."""
     async for event in streams.follow(job_id, last_event_id):
         yield ServerSentEvent(id=str(event.number), event=event.kind, raw_data=event.data)
-
-
-class _Download(Response):
-    media_type = "application/octet-stream"
-
-
-@router.get("/{job_id}/model", response_class=_Download)
-def download_model(
-    job_id: str,
-    services: UseServices,
-    file_format: Annotated[Literal["safetensors"], Query(alias="format")] = "safetensors",
-) -> Response:
-    """The final weights, with the network, class names and normalisation."""
-    content = services.files.read(services.queries.model_file(job_id))
-    disposition = f'attachment; filename="{job_id}.{file_format}"'
-    return _Download(content, headers={"Content-Disposition": disposition})

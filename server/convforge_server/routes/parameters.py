@@ -6,6 +6,7 @@ from typing import Annotated, Protocol, TypeVar
 
 from fastapi import Depends, Query, Request
 
+from convforge_server.predictions import Predictions
 from convforge_server.records import Page
 from convforge_server.services import Services
 from convforge_server.streams import Streams
@@ -42,6 +43,11 @@ async def _streams(request: Request) -> Streams:
     return streams
 
 
+async def _predictions(request: Request) -> Predictions:
+    predictions: Predictions = request.app.state.predictions
+    return predictions
+
+
 async def _paging(
     after: Annotated[str | None, Query(description="The last id of the page before.")] = None,
     limit: Annotated[int, Query(ge=1, le=1000)] = 100,
@@ -51,4 +57,5 @@ async def _paging(
 
 UseServices = Annotated[Services, Depends(_services)]
 UseStreams = Annotated[Streams, Depends(_streams)]
+UsePredictions = Annotated[Predictions, Depends(_predictions)]
 UsePaging = Annotated[Paging, Depends(_paging)]

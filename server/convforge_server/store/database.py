@@ -1,11 +1,16 @@
 """Opens the embedded database, which the API, the workers and the queue share."""
 
 import sqlite3
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import sqlalchemy as sa
 
 LOCK_WAIT_SECONDS = 30
+
+Row = sa.Row[*tuple[Any, ...]]
 
 
 def open_database(path: Path) -> sa.Engine:
@@ -17,6 +22,19 @@ def open_database(path: Path) -> sa.Engine:
     )
     sa.event.listen(database, "connect", _configure)
     return database
+
+
+def read_all(database: sa.Engine, query: sa.Executable, **parameters: object) -> Sequence[Row]:
+    with database.connect() as connection:
+        return connection.execute(query, parameters).all()
+
+
+@contextmanager
+def writing(database: sa.Engine) -> Iterator[sa.Connection]:
+    """A transaction that holds the write lock from its start, so that what it reads stays true."""
+    with database.begin() as transaction:
+        transaction.exec_driver_sql("BEGIN IMMEDIATE")
+        yield transaction
 
 
 def _configure(connection: sqlite3.Connection, _: object) -> None:

@@ -2,17 +2,15 @@
 
 from collections import defaultdict
 from collections.abc import Collection, Sequence
-from typing import Any
 
 import sqlalchemy as sa
 
 from convforge_engine.devices import DeviceType
 from convforge_server.errors import ConflictError, NotFoundError
 from convforge_server.records import Epoch, Event, Job, Page, Progress, Status
-from convforge_server.store.tables import events, jobs
+from convforge_server.store.database import Row, read_all
+from convforge_server.store.tables import events, jobs, reports
 from convforge_server.store.workers import Workers
-
-JobRow = sa.Row[*tuple[Any, ...]]
 
 # These run for every job on its way to a worker, and building one takes longer than running it.
 _ROW = sa.select(jobs).where(jobs.c.id == sa.bindparam("id"))
@@ -40,19 +38,19 @@ class JobQueries:
         self._database = database
         self._workers = workers
 
-    def row(self, job_id: str) -> JobRow:
+    def row(self, job_id: str) -> Row:
         if rows := self._all(_ROW, id=job_id):
             return rows[0]
         raise NotFoundError("job_not_found", f"There is no job {job_id!r}.")
 
-    def row_with_key(self, owner: str, idempotency_key: str) -> JobRow | None:
+    def row_with_key(self, owner: str, idempotency_key: str) -> Row | None:
         keyed = (jobs.c.owner == owner) & (jobs.c.idempotency_key == idempotency_key)
         return next(iter(self._all(sa.select(jobs).where(keyed))), None)
 
     def get(self, job_id: str) -> Job:
         return self.describe(self.row(job_id))
 
-    def describe(self, row: JobRow) -> Job:
+    def describe(self, row: Row) -> Job:
         return self._job(row, self._histories([row])[row.id])
 
     def page(self, statuses: Collection[Status], after: str | None, limit: int) -> Page[Job]:
@@ -70,12 +68,16 @@ class JobQueries:
     def model_file(self, job_id: str) -> str:
         row = self.row(job_id)
         if row.model_file is None:
-            raise ConflictError(
-                "no_model", f"Only a job that succeeded has a model; {job_id} is {row.status}."
-            )
+            raise _no_model(row)
         return str(row.model_file)
 
-    def newest(self, device_type: DeviceType) -> JobRow | None:
+    def report(self, job_id: str) -> str:
+        """As JSON."""
+        if rows := self._all(sa.select(reports.c.data).where(reports.c.job_id == job_id)):
+            return str(rows[0].data)
+        raise _no_model(self.row(job_id))
+
+    def newest(self, device_type: DeviceType) -> Row | None:
         query = sa.select(jobs).where(jobs.c.type == device_type).order_by(jobs.c.id.desc())
         return next(iter(self._all(query.limit(1))), None)
 
@@ -88,7 +90,7 @@ class JobQueries:
         query = sa.select(jobs.c.id, jobs.c.last_event).where(jobs.c.id.in_(job_ids))
         return {row.id: row.last_event for row in self._all(query)}
 
-    def _histories(self, rows: Sequence[JobRow]) -> dict[str, list[Epoch]]:
+    def _histories(self, rows: Sequence[Row]) -> dict[str, list[Epoch]]:
         histories: dict[str, list[Epoch]] = defaultdict(list)
         if started := [row.id for row in rows if row.started_at]:
             query = sa.select(events).where(events.c.job_id.in_(started), events.c.epoch > 0)
@@ -96,17 +98,22 @@ class JobQueries:
                 histories[event.job_id].append(Epoch.model_validate_json(event.data))
         return histories
 
-    def _job(self, row: JobRow, history: list[Epoch]) -> Job:
+    def _job(self, row: Row, history: list[Epoch]) -> Job:
         progress = self._place_in_line(row) if row.status == "queued" else row.progress
         return Job.model_validate({**row._asdict(), "history": history, "progress": progress})
 
-    def _place_in_line(self, row: JobRow) -> Progress:
+    def _place_in_line(self, row: Row) -> Progress:
         [(ahead,)] = self._all(_JOBS_AHEAD, **row._asdict())
         waiting = self._workers.why_none_ready(row.type)
         if waiting is None and ahead:
             waiting = "1 job is ahead." if ahead == 1 else f"{ahead:,} jobs are ahead."
         return Progress.model_validate(row.progress | {"jobs_ahead": ahead, "waiting": waiting})
 
-    def _all(self, query: sa.Executable, **parameters: object) -> Sequence[JobRow]:
-        with self._database.connect() as connection:
-            return connection.execute(query, parameters).all()
+    def _all(self, query: sa.Executable, **parameters: object) -> Sequence[Row]:
+        return read_all(self._database, query, **parameters)
+
+
+def _no_model(row: Row) -> ConflictError:
+    return ConflictError(
+        "no_model", f"Only a job that succeeded has a model; {row.id} is {row.status}."
+    )

@@ -8,15 +8,15 @@ from alembic.config import Config
 from alembic.util import CommandError
 
 from convforge_server.errors import StartupError
+from convforge_server.store.database import writing
 
 
 def upgrade(database: sa.Engine) -> None:
     config = Config()
     location = str(Path(__file__).with_name("migrations"))
     config.set_main_option("script_location", location.replace("%", "%%"))
-    with database.begin() as connection:
-        # Python's sqlite3 opens no transaction for DDL, so a kill could leave half a schema.
-        connection.exec_driver_sql("BEGIN IMMEDIATE")
+    # Python's sqlite3 opens no transaction for DDL, so a kill could leave half a schema.
+    with writing(database) as connection:
         config.attributes["connection"] = connection
         try:
             command.upgrade(config, "head")

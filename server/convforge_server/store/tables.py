@@ -4,6 +4,23 @@ import sqlalchemy as sa
 
 metadata = sa.MetaData()
 
+datasets = sa.Table(
+    "datasets",
+    metadata,
+    sa.Column("id", sa.String, primary_key=True),
+    sa.Column("owner", sa.String, nullable=False),
+    sa.Column("name", sa.String, nullable=False),
+    sa.Column("upload_sha256", sa.String, nullable=False),
+    sa.Column("status", sa.String, nullable=False),
+    sa.Column("attempt", sa.Integer, nullable=False),
+    sa.Column("workers_lost", sa.Integer, nullable=False),
+    sa.Column("uploaded_at", sa.Double, nullable=False),
+    sa.Column("progress", sa.JSON),
+    sa.Column("folder", sa.String),  # the key of its arrays
+    sa.Column("summary", sa.JSON),
+    sa.Column("error", sa.JSON),
+)
+
 jobs = sa.Table(
     "jobs",
     metadata,
@@ -28,6 +45,12 @@ jobs = sa.Table(
     sa.Column("result", sa.JSON),
     sa.Column("error", sa.JSON),
     sa.Column("model_file", sa.String),
+    sa.Column("image", sa.JSON, nullable=False),
+    # These keep a job from being queued on an upload or a parent that has just been deleted.
+    sa.Column("dataset_id", sa.String, sa.ForeignKey("datasets.id", ondelete="SET NULL")),
+    sa.Column("parent_id", sa.String, sa.ForeignKey("jobs.id", ondelete="SET NULL")),
+    sa.Index("jobs_by_dataset", "dataset_id"),
+    sa.Index("jobs_by_parent", "parent_id"),
     sa.UniqueConstraint("owner", "idempotency_key", name="jobs_idempotency"),
     sa.Index("jobs_by_status", "status", "id"),
     sa.Index("jobs_in_line", "status", "type", "owner", "priority", "queued_at"),
@@ -42,6 +65,13 @@ events = sa.Table(
     sa.Column("epoch", sa.Integer),
     sa.Column("data", sa.Text, nullable=False),  # JSON, streamed as it is
     sa.UniqueConstraint("job_id", "epoch", name="events_epoch_once"),
+)
+
+reports = sa.Table(
+    "reports",
+    metadata,
+    sa.Column("job_id", sa.String, sa.ForeignKey("jobs.id", ondelete="CASCADE"), primary_key=True),
+    sa.Column("data", sa.Text, nullable=False),  # JSON, served as it is
 )
 
 workers = sa.Table(

@@ -4,12 +4,12 @@ from collections.abc import Collection
 
 import sqlalchemy as sa
 
-from convforge_engine.devices import DeviceType
 from convforge_server.ids import new_id
-from convforge_server.records import Worker, WorkerStatus
+from convforge_server.records import Worker, WorkerStatus, WorkerType
 from convforge_server.store.tables import jobs, workers
 
 NOW = sa.extract("epoch", sa.func.now())
+NAMES: dict[WorkerType, str] = {"gpu": "GPU", "cpu": "CPU", "dataset": "dataset"}
 
 
 class Workers:
@@ -18,31 +18,33 @@ class Workers:
         self._alive = workers.c.heartbeat_at >= NOW - timeout_seconds
         self._live_rows = sa.select(workers).where(self._alive).order_by(workers.c.id)
 
-    def add(self, device_type: DeviceType, problem: str | None = None) -> str:
+    def add(self, worker_type: WorkerType, problem: str | None = None) -> str:
         """Registers a worker that is starting or, with `problem`, a device that cannot have one."""
         worker_id = new_id()
         status: WorkerStatus = "unusable" if problem else "starting"
-        row = {"id": worker_id, "type": device_type, "status": status, "problem": problem}
+        row = {"id": worker_id, "type": worker_type, "status": status, "problem": problem}
         self._write(sa.insert(workers).values(row | {"heartbeat_at": NOW}))
         return worker_id
 
-    def update(self, worker_id: str, **values: str | int) -> None:
+    def update(self, worker_id: str, **values: str | int | None) -> None:
         self._write(sa.update(workers).where(workers.c.id == worker_id).values(values))
 
     def remove(self, worker_id: str) -> None:
         self._write(sa.delete(workers).where(workers.c.id == worker_id))
 
-    def beat(self, worker_ids: Collection[str]) -> set[str]:
-        """Returns those still registered. The rest were taken for dead."""
+    def beat(self, worker_ids: Collection[str]) -> dict[str, WorkerStatus]:
+        """Returns the status of those still registered. The rest were taken for dead."""
         beat = sa.update(workers).where(workers.c.id.in_(worker_ids)).values(heartbeat_at=NOW)
         with self._database.begin() as connection:
-            return set(connection.scalars(beat.returning(workers.c.id)))
+            rows = connection.execute(beat.returning(workers.c.id, workers.c.status))
+            return {row.id: row.status for row in rows}
 
     def silent(self) -> list[str]:
         with self._database.connect() as connection:
             return list(connection.scalars(sa.select(workers.c.id).where(~self._alive)))
 
-    def usable(self) -> list[Worker]:
+    def all(self) -> list[Worker]:
+        """Leaves out the rows that only say why a device has no worker."""
         running = sa.select(jobs.c.id, jobs.c.worker_id).where(jobs.c.status == "running")
         with self._database.connect() as connection:
             rows = connection.execute(self._live_rows).all()
@@ -50,32 +52,32 @@ class Workers:
         return [
             Worker(**row._asdict(), jobs=[job.id for job in held if job.worker_id == row.id])
             for row in rows
-            if row.status != "unusable"
+            if row.pid or row.status != "unusable"
         ]
 
-    def why_none(self, device_type: DeviceType) -> str | None:
+    def why_none(self, worker_type: WorkerType) -> str | None:
         """None if a worker of this type is ready or starting."""
-        return _absence(device_type, self._states(device_type))
+        return _absence(worker_type, self._states(worker_type))
 
-    def why_none_ready(self, device_type: DeviceType) -> str | None:
-        states = self._states(device_type)
+    def why_none_ready(self, worker_type: WorkerType) -> str | None:
+        states = self._states(worker_type)
         if "ready" in states:
             return None
-        return _absence(device_type, states) or f"The {device_type.upper()} worker is starting."
+        return _absence(worker_type, states) or f"The {NAMES[worker_type]} worker is starting."
 
-    def _states(self, device_type: DeviceType) -> dict[WorkerStatus, str | None]:
+    def _states(self, worker_type: WorkerType) -> dict[WorkerStatus, str | None]:
         """The statuses that workers of this type have, each with a problem if there is one."""
         with self._database.connect() as connection:
             rows = connection.execute(self._live_rows)
-            return {row.status: row.problem for row in rows if row.type == device_type}
+            return {row.status: row.problem for row in rows if row.type == worker_type}
 
     def _write(self, statement: sa.Executable) -> None:
         with self._database.begin() as connection:
             connection.execute(statement)
 
 
-def _absence(device_type: DeviceType, states: dict[WorkerStatus, str | None]) -> str | None:
+def _absence(worker_type: WorkerType, states: dict[WorkerStatus, str | None]) -> str | None:
     if "ready" in states or "starting" in states:
         return None
-    advice = states.get("unusable") or f"Start one: convforge-server worker --type {device_type}"
-    return f"No {device_type.upper()} worker is running. {advice}"
+    advice = states.get("unusable") or f"Start one: convforge-server worker --type {worker_type}"
+    return f"No {NAMES[worker_type]} worker is running. {advice}"

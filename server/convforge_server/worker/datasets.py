@@ -1,25 +1,35 @@
 """A worker's recent datasets. A GPU keeps its own copy of one for as long as the object lives."""
 
 from convforge_engine.data.dataset import Dataset
-from convforge_engine.data.named import load_named
-from convforge_server.settings import Settings
+from convforge_engine.data.named import NAMED
+from convforge_engine.errors import DatasetError
+from convforge_server.errors import RefusalError
+from convforge_server.services import Services
 
 
 class RecentDatasets:
-    def __init__(self, settings: Settings) -> None:
-        self._settings = settings
-        self._loaded: dict[str, Dataset] = {}  # least recently used first
+    def __init__(self, services: Services) -> None:
+        self._services = services
+        self._budget_mb = services.settings.dataset_memory_mb
+        self._loaded: dict[str, Dataset] = {}  # by name or folder, least recently used first
 
-    def get(self, name: str) -> Dataset:
+    def get(self, dataset_id: str) -> Dataset:
         """The dataset asked for always stays, even if it alone is over the budget."""
-        self._loaded[name] = self._loaded.pop(name) if name in self._loaded else self._load(name)
-        while len(self._loaded) > 1 and self._megabytes() > self._settings.dataset_memory_mb:
+        try:
+            key = self._services.arrays.key(dataset_id)
+        except RefusalError as error:
+            raise DatasetError(str(error)) from error
+        loaded = self._loaded.pop(key, None)
+        self._loaded[key] = loaded or self._services.arrays.load(key)
+        while len(self._loaded) > 1 and self._megabytes() > self._budget_mb:
             del self._loaded[next(iter(self._loaded))]
-        return self._loaded[name]
+        return self._loaded[key]
 
-    def _load(self, name: str) -> Dataset:
-        downloads = self._settings.data_dir / "datasets"
-        return load_named(name, search_dir=self._settings.dataset_dir, cache_dir=downloads)
+    def drop_deleted(self) -> None:
+        """A deleted dataset's disk space is not free while a process has its arrays mapped."""
+        for key in list(self._loaded):
+            if key not in NAMED and not self._services.files.exists(key):
+                del self._loaded[key]
 
     def _megabytes(self) -> float:
         splits = [split for each in self._loaded.values() for split in each.splits.values()]

@@ -1,4 +1,4 @@
-"""A worker process: opens its device once, then takes jobs until it is ended.
+"""A worker process: sets itself up once, then takes work from its queue until it is ended.
 
 It never cleans up. However it ends, its supervisor requeues whatever it had taken.
 """
@@ -6,78 +6,83 @@ It never cleans up. However it ends, its supervisor requeues whatever it had tak
 import gc
 import logging
 import os
-import sys
+import signal
+import threading
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from typing import NoReturn
-
-from pydantic import BaseModel
+from typing import NamedTuple, NoReturn
 
 from convforge_engine.devices import DeviceType, open_device
 from convforge_engine.errors import DatasetError
+from convforge_server.datasets import DELETED_TOPIC
 from convforge_server.lifeline import when_input_closes
 from convforge_server.logs import configure_logging
 from convforge_server.queue import Attempt
 from convforge_server.services import Services
-from convforge_server.settings import Settings
-from convforge_server.worker.datasets import RecentDatasets
-from convforge_server.worker.runner import Runner
+from convforge_server.worker.orders import Orders
 
 log = logging.getLogger("convforge_server.worker")
 
-EXIT_UNUSABLE = 3
 
-
-class Orders(BaseModel):
-    """A worker's only argument, as JSON."""
-
-    worker_id: str
-    type: DeviceType
-    gpu_index: int
-    settings: Settings
+class _Skill(NamedTuple):
+    device: str
+    run: Callable[[Attempt], None]
 
 
 def work(orders: Orders) -> NoReturn:
-    when_input_closes(lambda: os._exit(0))
+    # The group holds this process, and any that it starts to decode images.
+    when_input_closes(lambda: os.killpg(os.getpid(), signal.SIGTERM))
     configure_logging(orders.settings)
     services = Services(orders.settings)
-    # CUDA's current context belongs to a thread, so one thread does all the device's work.
-    device_thread = ThreadPoolExecutor(max_workers=1)
-    kernels = orders.settings.data_dir / "kernels"
-    opening = device_thread.submit(open_device, orders.type, orders.gpu_index, cache_dir=kernels)
-    datasets = RecentDatasets(orders.settings)
-    _warm_up(services, orders.type, datasets)
-    try:
-        device = opening.result()
-    except Exception as error:
-        log.exception("the %s worker cannot open its device", orders.type)
-        problem = f"Its device could not be opened: {error}"
-        services.workers.update(orders.worker_id, status="unusable", problem=problem)
-        os._exit(EXIT_UNUSABLE)
-    runner = Runner(services, orders.worker_id, device, datasets)
+    skill = (
+        _decoding(services)
+        if orders.type == "dataset"
+        else _training(services, orders.type, orders)
+    )
 
     def run(attempt: Attempt) -> None:
         try:
-            device_thread.submit(runner.run, attempt).result()
+            skill.run(attempt)
         except Exception:
-            log.exception("job %s ends its worker", attempt.job_id)
+            log.exception("%s ends its %s worker", attempt.id, orders.type)
             os._exit(1)
 
     def on_ready() -> None:
         gc.freeze()  # or full collections would pause jobs to scan every imported module
-        services.workers.update(orders.worker_id, status="ready", device=device.name)
-        log.info("%s worker ready: %s", orders.type, device.name)
+        services.workers.update(orders.worker_id, status="ready", device=skill.device, problem=None)
+        log.info("%s worker ready: %s", orders.type, skill.device)
 
     services.queue.consume(orders.type, orders.worker_id, run, on_ready)
 
 
-def _warm_up(services: Services, device_type: DeviceType, datasets: RecentDatasets) -> None:
-    """With no job waiting, loads the last job's dataset: the next job probably wants it too."""
+def _decoding(services: Services) -> _Skill:
+    from convforge_server.worker.decoder import Decoder
+
+    return _Skill("CPU, decoding uploads", Decoder(services).run)
+
+
+def _training(services: Services, device_type: DeviceType, orders: Orders) -> _Skill:
+    from convforge_server.worker.datasets import RecentDatasets
+    from convforge_server.worker.runner import Runner
+
+    # CUDA's current context belongs to a thread, so one thread does all the device's work.
+    device_thread = ThreadPoolExecutor(max_workers=1)
+    kernels = orders.settings.data_dir / "kernels"
+    opening = device_thread.submit(open_device, device_type, orders.gpu_index, cache_dir=kernels)
+    datasets = RecentDatasets(services)
+    # With no job waiting, the last job's dataset is loaded: the next job probably wants it too.
     newest = services.queries.newest(device_type)
     if newest and newest.status == "succeeded":
         with suppress(DatasetError):
             _ = datasets.get(newest.spec["dataset"]).normalisation
+    device = opening.result()
+    runner = Runner(services, orders.worker_id, device, datasets)
 
+    def free_deleted() -> None:
+        with services.bell.listen(DELETED_TOPIC) as listener:
+            while listener.take():
+                device_thread.submit(datasets.drop_deleted)
 
-if __name__ == "__main__":
-    work(Orders.model_validate_json(sys.argv[1]))
+    threading.Thread(target=free_deleted, daemon=True).start()
+    return _Skill(device.name, lambda attempt: device_thread.submit(runner.run, attempt).result())

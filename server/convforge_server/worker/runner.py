@@ -5,19 +5,16 @@ import time
 from contextlib import closing
 from datetime import UTC, datetime
 
-from sqlalchemy.exc import DBAPIError
-
 from convforge_engine import training
 from convforge_engine.backend import Device
-from convforge_engine.errors import EngineError, GpuFaultError, OutOfMemoryError
 from convforge_server import VERSION
 from convforge_server.jobs import Jobs
-from convforge_server.logs import LOG_FILE
 from convforge_server.queue import Attempt
-from convforge_server.records import Epoch, Failure, JobSpec, Progress, Result
+from convforge_server.records import Epoch, JobSpec, Progress, Result
 from convforge_server.services import Services
-from convforge_server.store.job_queries import JobRow
+from convforge_server.store.database import Row
 from convforge_server.worker.datasets import RecentDatasets
+from convforge_server.worker.failures import recording_failure
 
 PROGRESS_SECONDS = 0.3  # the least time from any event to a progress event
 
@@ -37,30 +34,24 @@ class Runner:
         row = self._jobs.start(attempt, self._worker_id)
         if row is None:
             return
-        try:
+        with recording_failure(attempt, self._jobs.fail):
             self._train(attempt, row)
-        except DBAPIError:
-            raise  # not the job's fault: it is requeued once this worker has gone
-        except Exception as error:
-            self._jobs.fail(attempt, _failure(error))
-            expected = isinstance(error, EngineError | MemoryError | OSError)
-            if isinstance(error, GpuFaultError) or not expected:
-                raise
 
-    def _train(self, attempt: Attempt, row: JobRow) -> None:
+    def _train(self, attempt: Attempt, row: Row) -> None:
         began = time.perf_counter()
         spec = JobSpec.model_validate(row.spec | {"model": row.blocks})
         dataset = self._datasets.get(spec.dataset)
+        parent = self._services.trained_model(spec.parent) if spec.parent else None
         load_seconds = time.perf_counter() - began
         known_epochs = len(self._services.queries.describe(row).history) if row.attempt > 1 else 0
         reporter = _Reporter(self._jobs, attempt, Progress(**row.progress), known_epochs)
-        with closing(training.train(spec, dataset, self._device)) as events:
+        with closing(training.train(spec, dataset, self._device, parent)) as events:
             for event in events:
                 if isinstance(event, training.Finished):
                     setup = {"setup_seconds": event.result.setup_seconds + load_seconds}
                     result = Result(**vars(event.result) | setup, build=VERSION)
-                    model = event.model.to_safetensors()
-                    self._jobs.succeed(attempt, reporter.progress, result, model)
+                    model, report = event.model.to_safetensors(), event.report.model_dump_json()
+                    self._jobs.succeed(attempt, reporter.progress, result, model, report)
                 elif not reporter.report(event):
                     return
 
@@ -98,17 +89,3 @@ class _Reporter:
             steps=self.progress.steps,
             seconds_left=(epochs - epoch.epoch) * (epoch.seconds + epoch.eval_seconds),
         )
-
-
-def _failure(error: Exception) -> Failure:
-    match error:
-        case EngineError():
-            return Failure(code=error.code, message=str(error))
-        case MemoryError():
-            message = "The worker ran out of memory. Use a smaller dataset or network."
-            return Failure(code=OutOfMemoryError.code, message=message)
-        case OSError():
-            message = f"The server could not use its data folder: {error}. Check its free space."
-            return Failure(code="storage_failed", message=message)
-    message = f"convforge failed with {error!r}. See {LOG_FILE} in the server's data folder."
-    return Failure(code="internal_error", message=message)

@@ -1,4 +1,4 @@
-"""Create the jobs, events and workers tables."""
+"""Create the tables."""
 
 import sqlalchemy as sa
 from alembic import op
@@ -8,6 +8,21 @@ down_revision = None
 
 
 def upgrade() -> None:
+    op.create_table(
+        "datasets",
+        sa.Column("id", sa.String, primary_key=True),
+        sa.Column("owner", sa.String, nullable=False),
+        sa.Column("name", sa.String, nullable=False),
+        sa.Column("upload_sha256", sa.String, nullable=False),
+        sa.Column("status", sa.String, nullable=False),
+        sa.Column("attempt", sa.Integer, nullable=False),
+        sa.Column("workers_lost", sa.Integer, nullable=False),
+        sa.Column("uploaded_at", sa.Double, nullable=False),
+        sa.Column("progress", sa.JSON),
+        sa.Column("folder", sa.String),
+        sa.Column("summary", sa.JSON),
+        sa.Column("error", sa.JSON),
+    )
     op.create_table(
         "jobs",
         sa.Column("id", sa.String, primary_key=True),
@@ -31,6 +46,11 @@ def upgrade() -> None:
         sa.Column("result", sa.JSON),
         sa.Column("error", sa.JSON),
         sa.Column("model_file", sa.String),
+        sa.Column("image", sa.JSON, nullable=False),
+        sa.Column("dataset_id", sa.String, sa.ForeignKey("datasets.id", ondelete="SET NULL")),
+        sa.Column("parent_id", sa.String, sa.ForeignKey("jobs.id", ondelete="SET NULL")),
+        sa.Index("jobs_by_dataset", "dataset_id"),
+        sa.Index("jobs_by_parent", "parent_id"),
         sa.UniqueConstraint("owner", "idempotency_key", name="jobs_idempotency"),
         sa.Index("jobs_by_status", "status", "id"),
         sa.Index("jobs_in_line", "status", "type", "owner", "priority", "queued_at"),
@@ -45,6 +65,13 @@ def upgrade() -> None:
         sa.Column("epoch", sa.Integer),
         sa.Column("data", sa.Text, nullable=False),
         sa.UniqueConstraint("job_id", "epoch", name="events_epoch_once"),
+    )
+    op.create_table(
+        "reports",
+        sa.Column(
+            "job_id", sa.String, sa.ForeignKey("jobs.id", ondelete="CASCADE"), primary_key=True
+        ),
+        sa.Column("data", sa.Text, nullable=False),
     )
     op.create_table(
         "workers",

@@ -1,0 +1,94 @@
+"""Upload, inspect and delete datasets."""
+
+import asyncio
+import hashlib
+import re
+from contextlib import ExitStack
+from pathlib import Path, PurePosixPath
+
+from fastapi import APIRouter, Request, Response
+from fastapi.responses import StreamingResponse
+
+from convforge_engine.data.dataset import Shape
+from convforge_engine.data.limits import MAX_SIZE
+from convforge_server import VERSION
+from convforge_server.arrays import stream_npz
+from convforge_server.datasets import NewDataset
+from convforge_server.errors import InvalidError
+from convforge_server.forms import Form, documented_form
+from convforge_server.records import LOCAL_OWNER, MAX_NAME, Dataset, Page
+from convforge_server.routes.downloads import Download, attachment
+from convforge_server.routes.parameters import UsePaging, UseServices
+from convforge_server.services import Services
+from convforge_server.upload import SPOOL, Manifest
+
+router = APIRouter(prefix="/datasets", tags=["datasets"])
+
+FIELDS = {
+    "name": "What jobs may call it. Left out, the first file's or its folder's.",
+    "size": "N, for images of N x N pixels; or HEIGHTxWIDTHxCHANNELS. Left out, it suits them.",
+}
+
+
+@router.post("", status_code=202, openapi_extra=documented_form(FIELDS))
+async def upload_dataset(request: Request, response: Response, services: UseServices) -> Dataset:
+    """Takes archives, images, tables or arrays; a file's name may hold its folders. A worker then
+    decodes them: ask for the dataset until its `status` is `ready` or `failed`."""
+    settings, cleanup = services.settings, ExitStack()
+    try:
+        folder = cleanup.enter_context(services.scratch.folder()) / "upload"
+        folder.mkdir()
+        with (folder / SPOOL).open("wb") as spool:
+            form = Form(spool, set(FIELDS), settings.max_files)
+            await form.read(request, settings.upload_timeout_seconds)
+        dataset = await asyncio.to_thread(_create, services, form, folder)
+    finally:
+        await asyncio.to_thread(cleanup.close)  # removing a large file takes a while
+    response.headers["Location"] = f"/datasets/{dataset.id}"
+    return dataset
+
+
+@router.get("")
+def list_datasets(services: UseServices, paging: UsePaging) -> Page[Dataset]:
+    """The built-in datasets, then the uploads, newest first."""
+    return services.dataset_queries.page(paging.after, paging.limit)
+
+
+@router.get("/{dataset_id}")
+def get_dataset(dataset_id: str, services: UseServices) -> Dataset:
+    return services.dataset_queries.get(dataset_id)
+
+
+@router.delete("/{dataset_id}", status_code=204)
+def delete_dataset(dataset_id: str, services: UseServices) -> None:
+    """Refused while a job is queued or running on it. Finished jobs keep their models."""
+    services.datasets.delete(dataset_id)
+
+
+@router.get("/{dataset_id}/arrays", response_class=Download)
+def download_arrays(dataset_id: str, services: UseServices) -> Response:
+    """What the engine sees, as .npz: `x_SPLIT` (uint8 NHWC), `y_SPLIT` (indexes into `classes`)."""
+    dataset = services.arrays.load(services.arrays.key(dataset_id))
+    headers = attachment("arrays.npz")
+    return StreamingResponse(stream_npz(dataset), media_type=Download.media_type, headers=headers)
+
+
+def _create(services: Services, form: Form, folder: Path) -> Dataset:
+    size = _parse_size(form.fields["size"]) if "size" in form.fields else None
+    first = PurePosixPath(form.parts[0].name.lstrip("./")).parts or ("upload",)
+    name = form.fields.get("name") or first[0].partition(".")[0][:MAX_NAME]
+    if len(name) > MAX_NAME:
+        raise InvalidError("invalid_request", f"It may have {MAX_NAME} characters at most.", "name")
+    Manifest.model_construct(size=size, parts=form.parts).write(folder)
+    upload_sha256 = hashlib.sha256(f"{form.sha256} {size} {VERSION}".encode()).hexdigest()
+    row = services.datasets.create(NewDataset(LOCAL_OWNER, name, upload_sha256), folder)
+    return services.dataset_queries.describe(row)
+
+
+def _parse_size(text: str) -> int | Shape:
+    if match := re.fullmatch(r"([0-9]+)(?:x([0-9]+)x([13]))?", text.strip()):
+        numbers = [int(number) for number in match.groups() if number]
+        if min(numbers) >= 1 and max(numbers) <= MAX_SIZE:
+            return numbers[0] if len(numbers) == 1 else Shape(*numbers)
+    message = f"Give a side from 1 to {MAX_SIZE}, or HEIGHTxWIDTHxCHANNELS, as in 48x64x3."
+    raise InvalidError("invalid_request", message, "size")

@@ -1,0 +1,15 @@
+"""Starts a worker. If it fails, even at an import, its standard output tells the supervisor why."""
+
+import os
+import sys
+import traceback
+
+try:
+    from convforge_server.worker.orders import Orders
+    from convforge_server.worker.process import work
+
+    work(Orders.model_validate_json(sys.argv[1]))
+except Exception as error:
+    traceback.print_exc()
+    print(f"{type(error).__name__}: {' '.join(str(error).split())}", flush=True)
+    os._exit(1)  # without waiting for its threads
