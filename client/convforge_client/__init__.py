@@ -1,22 +1,39 @@
 """The Python client for a convforge server."""
 
 from convforge_client.client import Client
-from convforge_client.errors import ApiError, ConvforgeError, JobFailedError, UnreachableError
+from convforge_client.errors import (
+    ApiError,
+    ConvforgeError,
+    JobFailedError,
+    UnreachableError,
+    UploadFailedError,
+)
 from convforge_client.job import Job
 from convforge_client.local import local_server
-from convforge_client.records import Epoch, Event, Progress, Result, StatusChange
+from convforge_client.records import (
+    Dataset,
+    Epoch,
+    Event,
+    Prediction,
+    Progress,
+    Result,
+    StatusChange,
+)
 
 __all__ = [
     "ApiError",
     "Client",
     "ConvforgeError",
+    "Dataset",
     "Epoch",
     "Event",
     "Job",
     "JobFailedError",
+    "Prediction",
     "Progress",
     "Result",
     "StatusChange",
     "UnreachableError",
+    "UploadFailedError",
     "local_server",
 ]

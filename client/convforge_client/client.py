@@ -1,14 +1,17 @@
-"""The entry point: submits jobs and lists what a server has."""
+"""The entry point: submits jobs, uploads datasets, and lists what a server has."""
 
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from itertools import islice
 from typing import Any, Self
 
-from convforge_client.connection import PAGE_SIZE, Connection
-from convforge_client.job import Job, job_path
+from convforge_client.connection import PAGE_SIZE, Connection, item_path
+from convforge_client.errors import ConvforgeError
+from convforge_client.folders import AnyPath
+from convforge_client.job import Job
 from convforge_client.records import Dataset, Preset, Worker
+from convforge_client.uploads import OnProgress, upload
 
 DEFAULT_URL = "http://127.0.0.1:8000"
 
@@ -28,11 +31,26 @@ class Client:
     def close(self) -> None:
         self._connection.close()
 
-    def train(self, /, dataset: str, *, idempotency_key: str | None = None, **fields: Any) -> Job:
-        """Queues a job and returns at once. `fields` are a job's, such as `model` or `epochs`.
+    def train(
+        self,
+        /,
+        dataset: AnyPath | Dataset,
+        *,
+        size: int | str | None = None,
+        idempotency_key: str | None = None,
+        **fields: Any,
+    ) -> Job:
+        """Queues a job and returns. `fields` are a job's, such as `model`, `epochs` or `parent`.
 
-        A second call with the same `idempotency_key` returns the first call's job.
+        A `dataset` that is a path is uploaded first, at `size`. A second call with the same
+        `idempotency_key` returns the first call's job.
         """
+        if isinstance(dataset, Dataset):
+            dataset = dataset.id
+        if self.is_path(dataset):
+            dataset, size = self.upload(dataset, size=size, like=fields.get("parent")).id, None
+        if size is not None:
+            raise ConvforgeError(f"A size is for a path to upload; {dataset} has its own.")
         headers = {b"Content-Type": b"application/json"}
         if idempotency_key is not None:
             headers[b"Idempotency-Key"] = str(idempotency_key).encode()
@@ -41,13 +59,45 @@ class Client:
         return Job(self._connection, data)
 
     def job(self, job_id: str) -> Job:
-        return Job(self._connection, self._connection.json("GET", job_path(job_id)))
+        return Job(self._connection, self._connection.json("GET", item_path("jobs", job_id)))
 
     def jobs(self, status: str | None = None, limit: int | None = None) -> Iterator[Job]:
         """Newest first, fetched as they are needed."""
         filters = {"status": status} if status else {}
         items = self._connection.items("/jobs", limit=min(limit or PAGE_SIZE, PAGE_SIZE), **filters)
         return (Job(self._connection, data) for data in islice(items, limit))
+
+    def is_path(self, dataset: object) -> bool:
+        """Whether `train` would upload it. A built-in dataset's name wins over a folder's."""
+        if not isinstance(dataset, str):
+            return isinstance(dataset, os.PathLike)
+        if os.path.exists(dataset):
+            return not any(each.built_in and each.id == dataset for each in self.datasets())
+        return dataset.startswith("~") or bool(os.path.dirname(dataset))
+
+    def upload(
+        self,
+        paths: AnyPath | Iterable[AnyPath],
+        *,
+        name: str | None = None,
+        size: int | str | None = None,
+        like: str | None = None,
+        on_progress: OnProgress = lambda _: None,
+    ) -> Dataset:
+        """Sends files or folders, and returns the dataset once it is ready.
+
+        `like` is the id of a job to continue, whose images' size these then get.
+        """
+        if like and size is None:
+            size = "{height}x{width}x{channels}".format_map(self.job(like).image)
+        return upload(self._connection, paths, name, size, on_progress)
+
+    def dataset(self, id_or_name: str) -> Dataset:
+        return Dataset.from_json(self._connection.json("GET", item_path("datasets", id_or_name)))
+
+    def delete_dataset(self, id_or_name: str) -> None:
+        """Refused while a job is queued or running on it."""
+        self._connection.request("DELETE", item_path("datasets", id_or_name))
 
     def datasets(self) -> list[Dataset]:
         return [Dataset.from_json(data) for data in self._connection.items("/datasets")]
@@ -57,6 +107,11 @@ class Client:
 
     def workers(self) -> list[Worker]:
         return [Worker.from_json(data) for data in self._connection.items("/workers")]
+
+    def dataset_workers(self) -> list[Worker]:
+        """Those that decode uploads. `workers` lists those that train."""
+        found = self._connection.json("GET", "/workers")["dataset_workers"]
+        return [Worker.from_json(data) for data in found]
 
     def why_no_gpu(self) -> str | None:
         """None if the server has a GPU worker, even one that is still starting."""

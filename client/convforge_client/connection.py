@@ -1,8 +1,10 @@
 """HTTP to one server, with every failure turned into a `ConvforgeError`."""
 
+import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
+from urllib.parse import quote
 
 import httpx
 from httpx_sse import ServerSentEvent, connect_sse
@@ -11,7 +13,15 @@ from convforge_client.errors import ApiError, ConvforgeError, UnreachableError
 from convforge_client.records import Json
 
 TIMEOUT = httpx.Timeout(45, connect=5)  # a quiet stream is pinged every 15 s
+PATIENT = httpx.Timeout(600, connect=5)  # while the server stores or classifies many files
 PAGE_SIZE = 100
+RECONNECT_SECONDS = 60
+RECONNECT_PAUSE_SECONDS = 0.2
+
+
+def item_path(collection: str, item_id: str) -> str:
+    """An id stays one segment of the path, even `..` or none."""
+    return f"/{collection}/" + quote(item_id or " ", safe="", errors="replace").replace(".", "%2E")
 
 
 class Connection:
@@ -36,12 +46,21 @@ class Connection:
         with self._reaching():
             return self._checked(self._http.request(method, path, **options))
 
-    def json(self, method: str, path: str, **options: Any) -> Json:
-        response = self.request(method, path, **options)
+    def json(self, method: str, path: str, *, patient: bool = False, **options: Any) -> Json:
+        response = self.request(method, path, timeout=PATIENT if patient else TIMEOUT, **options)
         if response.headers.get("content-type") != "application/json":
             raise self._stranger(response)
         document: Json = response.json()
         return document
+
+    def json_within(self, path: str, seconds: float = RECONNECT_SECONDS) -> Json:
+        """Keeps asking while the server is out of reach, as when it restarts."""
+        deadline = time.monotonic() + seconds
+        while time.monotonic() < deadline:
+            with suppress(UnreachableError):
+                return self.json("GET", path)
+            time.sleep(RECONNECT_PAUSE_SECONDS)
+        return self.json("GET", path)
 
     def items(self, path: str, **filters: str | int) -> Iterator[Json]:
         """Every item of a list, fetched a page at a time."""

@@ -26,3 +26,11 @@ class JobFailedError(ConvforgeError):
         super().__init__(message)
         self.job_id = job_id
         self.code = code
+
+
+class UploadFailedError(ConvforgeError):
+    """The files make no dataset, or are past a limit."""
+
+    def __init__(self, message: str, code: str) -> None:
+        super().__init__(message)
+        self.code = code

@@ -1,21 +1,27 @@
 """A job on the server."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from datetime import datetime
 from pathlib import Path
 from typing import Self
-from urllib.parse import quote
 
-from convforge_client.connection import Connection
+from convforge_client.connection import (
+    RECONNECT_PAUSE_SECONDS,
+    RECONNECT_SECONDS,
+    Connection,
+    item_path,
+)
 from convforge_client.errors import JobFailedError, UnreachableError
+from convforge_client.folders import AnyPath
 from convforge_client.records import (
     FINAL,
     Epoch,
     Event,
     Failure,
     Json,
+    Prediction,
     Progress,
     Result,
     Status,
@@ -23,12 +29,6 @@ from convforge_client.records import (
 )
 
 EVENTS: dict[str, type[Event]] = {"status": StatusChange, "progress": Progress, "epoch": Epoch}
-RECONNECT_PAUSE_SECONDS = 0.2
-
-
-def job_path(job_id: str) -> str:
-    """An id stays one segment of the path, even `..` or none."""
-    return "/jobs/" + quote(job_id or " ", safe="", errors="replace").replace(".", "%2E")
 
 
 class Job:
@@ -36,7 +36,7 @@ class Job:
 
     def __init__(self, connection: Connection, data: Json) -> None:
         self._connection = connection
-        self._path = job_path(data["id"])
+        self._path = item_path("jobs", data["id"])
         self._adopt(data)
 
     def __repr__(self) -> str:
@@ -45,7 +45,7 @@ class Job:
     def refresh(self) -> Self:
         return self._adopt(self._connection.json("GET", self._path))
 
-    def events(self, reconnect_seconds: float = 60) -> Iterator[Event]:
+    def events(self, reconnect_seconds: float = RECONNECT_SECONDS) -> Iterator[Event]:
         """Every event from the job's first to its last, each once, waiting for those to come.
 
         A dropped stream is taken up where it broke, unless the server stays out of reach for
@@ -62,7 +62,7 @@ class Job:
                         yield event
             if not ended:
                 time.sleep(RECONNECT_PAUSE_SECONDS)
-            self._refresh_within(reconnect_seconds)
+            self._adopt(self._connection.json_within(self._path, reconnect_seconds))
 
     def epochs(self) -> Iterator[Epoch]:
         """Each epoch as it finishes, from the first. Raises `JobFailedError` as `wait` does."""
@@ -88,19 +88,26 @@ class Job:
         """Removes a finished job and its weights from the server."""
         self._connection.request("DELETE", self._path)
 
-    def export(self, path: str | Path, format: str = "safetensors") -> Path:
-        """Saves the trained model to `path`."""
+    def report(self) -> Json:
+        """The confusion matrix, each class's precision and recall, and the worst mistakes."""
+        return self._connection.json("GET", f"{self._path}/report")
+
+    def predict(self, paths: AnyPath | Iterable[AnyPath]) -> list[Prediction]:
+        """Classifies image files, or the images in folders. An unreadable one gets an `error`."""
+        return list(self.predictions(paths))
+
+    def predictions(self, paths: AnyPath | Iterable[AnyPath]) -> Iterator[Prediction]:
+        """As `predict`, but yields each as it arrives."""
+        from convforge_client.predictions import predict  # other commands start sooner without it
+
+        return predict(self._connection, f"{self._path}/predict", paths)
+
+    def export(self, path: str | Path, format: str | None = None) -> Path:
+        """Saves the trained model: as ONNX if `path` ends in `.onnx`, or else as safetensors."""
+        format = format or ("onnx" if Path(path).suffix.lower() == ".onnx" else "safetensors")
         response = self._connection.request("GET", f"{self._path}/model", params={"format": format})
         Path(path).write_bytes(response.content)
         return Path(path)
-
-    def _refresh_within(self, seconds: float) -> Self:
-        deadline = time.monotonic() + seconds
-        while time.monotonic() < deadline:
-            with suppress(UnreachableError):
-                return self.refresh()
-            time.sleep(RECONNECT_PAUSE_SECONDS)
-        return self.refresh()
 
     def _adopt(self, data: Json) -> Self:
         self.json = data
@@ -113,6 +120,7 @@ class Job:
         self.finished_at = _time(data["finished_at"])
         self.spec: Json = data["spec"]
         self.blocks: list[Json] = data["blocks"]
+        self.image: dict[str, int] = data["image"]
         self.progress = Progress.from_json(data["progress"])
         self.history = [Epoch.from_json(epoch) for epoch in data["history"]]
         self.result = Result.from_json(data["result"]) if data["result"] else None

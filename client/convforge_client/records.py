@@ -41,6 +41,8 @@ class Epoch(Record):
     steps: int
     loss: float
     accuracy: float
+    balanced_accuracy: float
+    balanced_loss: float
     split: str
     finished_at: str
 
@@ -54,6 +56,10 @@ class Result(Record):
     balanced_accuracy: float
     split: str
     split_size: int
+    test: Json | None
+    kept_epoch: int
+    stopped_early: bool
+    warnings: list[str]
     train_seconds: float
     eval_seconds: float
     setup_seconds: float
@@ -73,6 +79,7 @@ class Worker(Record):
     id: str
     type: str
     status: str
+    problem: str | None
     device: str | None
     pid: int | None
     jobs: list[str]
@@ -87,13 +94,53 @@ class Preset(Record):
 
 
 @dataclass(frozen=True)
+class Prediction(Record):
+    file: str
+    label: str | None
+    probabilities: dict[str, float] | None
+    error: str | None
+
+
+@dataclass(frozen=True)
+class UploadProgress(Record):
+    stage: str  # counts bytes while `sending`
+    done: int
+    total: int | None
+    waiting: str | None = None
+
+
+@dataclass(frozen=True)
+class Skipped(Record):
+    file: str
+    reason: str
+
+
+@dataclass(frozen=True)
 class Dataset(Record):
     id: str
     name: str
+    built_in: bool
     status: str
+    uploaded_at: str | None
+    error: Failure | None
     classes: list[str]
+    class_counts: dict[str, int]
     examples: int
     splits: dict[str, int]
-    height: int
-    width: int
-    channels: int
+    held_out: bool
+    height: int | None
+    width: int | None
+    channels: int | None
+    original_height: int | None
+    original_width: int | None
+    resized: int
+    skipped: list[Skipped]
+    duplicates: list[Json]
+    duplicate_count: int
+    notes: list[str]
+
+    @classmethod
+    def from_json(cls, data: Json) -> Self:
+        error = data["error"] and Failure.from_json(data["error"])
+        skipped = [Skipped.from_json(each) for each in data["skipped"]]
+        return super().from_json(data | {"error": error, "skipped": skipped})

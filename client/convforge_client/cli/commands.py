@@ -1,32 +1,36 @@
-"""The commands and their options."""
+"""The command group, and the commands about jobs and the server."""
 
 import sys
 import time
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
 from dataclasses import asdict
-from pathlib import Path
 from typing import Any, get_args
 
 import click
 
-from convforge_client.cli import options, views
+from convforge_client.cli import datasets, options, trained, views
 from convforge_client.cli.comparison import print_comparison, speed_up
 from convforge_client.cli.spec import build_request
-from convforge_client.cli.terminal import print_json, say, warn
+from convforge_client.cli.terminal import EXIT_INTERRUPTED, aside, print_json, say, warn
 from convforge_client.client import Client
-from convforge_client.errors import ConvforgeError
+from convforge_client.errors import ApiError, ConvforgeError
 from convforge_client.job import Job
-from convforge_client.local import local_server
-from convforge_client.records import Status
-
-EXIT_INTERRUPTED = 130
+from convforge_client.records import Json, Status
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(package_name="convforge")
 def app() -> None:
     """Train image classifiers on a convforge server. CONVFORGE_URL says where it is."""
+
+
+for command in (
+    datasets.upload,
+    datasets.datasets,
+    trained.report,
+    trained.predict,
+    trained.export,
+):
+    app.add_command(command)
 
 
 @app.command()
@@ -39,14 +43,15 @@ def app() -> None:
 @options.as_json
 @options.local
 def train(detach: bool, as_json: bool, local: bool, **fields: Any) -> None:
-    """Train a model on DATASET, and show each epoch."""
+    """Train a model on DATASET, a name or a path to upload, and show each epoch."""
     if detach and local:
         raise ConvforgeError(
             "--detach needs a server that outlasts this command: start `convforge-server run`, "
             "and leave out --local."
         )
     request = build_request(**fields)
-    with _connect(local, workers=True) as client:
+    with options.connect(local, workers=True) as client:
+        _upload_path(client, request, quietly=as_json or detach)
         job = client.train(**request)
         if not detach:
             _watch(client, job, as_json, local)
@@ -63,7 +68,8 @@ def train(detach: bool, as_json: bool, local: bool, **fields: Any) -> None:
 def compare(as_json: bool, local: bool, **fields: Any) -> None:
     """Run the same job on a GPU and the CPU, and compare."""
     request = build_request(**fields)
-    with _connect(local, workers=True) as client:
+    with options.connect(local, workers=True) as client:
+        _upload_path(client, request, quietly=as_json)
 
         def run(device_type: str) -> Job:
             job = client.train(**request | {"type": device_type})
@@ -93,7 +99,7 @@ def compare(as_json: bool, local: bool, **fields: Any) -> None:
 @options.local
 def jobs(status: str | None, limit: int, as_json: bool, local: bool) -> None:
     """List jobs, newest first."""
-    with _connect(local) as client:
+    with options.connect(local) as client:
         found = list(client.jobs(status, limit + 1))
     if as_json:
         print_json([job.json for job in found[:limit]])
@@ -111,7 +117,7 @@ def jobs(status: str | None, limit: int, as_json: bool, local: bool) -> None:
 @options.local
 def show(job_id: str, as_json: bool, local: bool) -> None:
     """Show a job's settings, epochs and result."""
-    with _connect(local) as client:
+    with options.connect(local) as client:
         job = client.job(job_id)
     if as_json:
         print_json(job.json)
@@ -125,7 +131,7 @@ def show(job_id: str, as_json: bool, local: bool) -> None:
 @options.local
 def watch(job_id: str, as_json: bool, local: bool) -> None:
     """Follow a job from its first epoch to its end."""
-    with _connect(local, workers=True) as client:
+    with options.connect(local, workers=True) as client:
         _watch(client, client.job(job_id), as_json, local)
 
 
@@ -135,7 +141,7 @@ def watch(job_id: str, as_json: bool, local: bool) -> None:
 @options.local
 def cancel(job_id: str, as_json: bool, local: bool) -> None:
     """Stop a queued or running job."""
-    with _connect(local) as client:
+    with options.connect(local) as client:
         job = client.job(job_id).cancel()
     if as_json:
         print_json(job.json)
@@ -144,38 +150,21 @@ def cancel(job_id: str, as_json: bool, local: bool) -> None:
 
 
 @app.command()
-@options.job_id
+@click.argument("key", metavar="JOB|DATASET")
 @options.local
-def delete(job_id: str, local: bool) -> None:
-    """Remove a finished job and its weights."""
-    with _connect(local) as client:
-        client.job(job_id).delete()
-    say(f"Deleted job {job_id}.")
-
-
-@app.command()
-@options.job_id
-@click.option("--output", "-o", type=click.Path(path_type=Path), help="Default: JOB.FORMAT")
-@click.option("--format", "file_format", default="safetensors", show_default=True)
-@options.local
-def export(job_id: str, output: Path | None, file_format: str, local: bool) -> None:
-    """Save a job's trained model to a file."""
-    with _connect(local) as client:
-        path = client.job(job_id).export(output or f"{job_id}.{file_format}", file_format)
-    say(f"Saved {path}.")
-
-
-@app.command()
-@options.as_json
-@options.local
-def datasets(as_json: bool, local: bool) -> None:
-    """List the datasets to train on."""
-    with _connect(local) as client:
-        found = client.datasets()
-    if as_json:
-        print_json([asdict(dataset) for dataset in found])
-    else:
-        views.print_datasets(found)
+def delete(key: str, local: bool) -> None:
+    """Remove a finished job and its model, or an uploaded dataset."""
+    with options.connect(local) as client:
+        try:
+            client.job(key).delete()
+            say(f"Deleted job {key}.")
+        except ApiError as error:
+            if error.status != 404:
+                raise
+            if not any(key in (each.id, each.name) for each in client.datasets()):
+                raise ConvforgeError(f"There is no job or dataset {key!r}.") from error
+            client.delete_dataset(key)
+            say(f"Deleted dataset {key}.")
 
 
 @app.command()
@@ -183,7 +172,7 @@ def datasets(as_json: bool, local: bool) -> None:
 @options.local
 def models(as_json: bool, local: bool) -> None:
     """List the preset networks."""
-    with _connect(local) as client:
+    with options.connect(local) as client:
         found = client.models()
     if as_json:
         print_json([asdict(preset) for preset in found])
@@ -196,10 +185,10 @@ def models(as_json: bool, local: bool) -> None:
 @options.local
 def workers(as_json: bool, local: bool) -> None:
     """List the workers, and say why a GPU is unusable."""
-    with _connect(local, workers=True) as client:
+    with options.connect(local, workers=True) as client:
         while local and any(worker.status == "starting" for worker in client.workers()):
             time.sleep(0.1)  # only a ready worker knows its device
-        found, no_gpu = client.workers(), client.why_no_gpu()
+        found, no_gpu = client.workers() + client.dataset_workers(), client.why_no_gpu()
     if as_json:
         print_json([asdict(worker) for worker in found])
     else:
@@ -208,11 +197,14 @@ def workers(as_json: bool, local: bool) -> None:
             say(no_gpu, "yellow")
 
 
-@contextmanager
-def _connect(local: bool, *, workers: bool = False) -> Iterator[Client]:
-    with ExitStack() as stack:
-        url = stack.enter_context(local_server(workers=workers)) if local else None
-        yield stack.enter_context(Client(url))
+def _upload_path(client: Client, request: Json, *, quietly: bool) -> None:
+    """If the request's dataset is a path, uploads it and names the new dataset instead."""
+    if client.is_path(request["dataset"]):
+        with aside(quietly):
+            size, parent = request.pop("size", None), request.get("parent")
+            dataset = datasets.send(client, [request["dataset"]], size=size, like=parent)
+            datasets.print_dataset(dataset, datasets.SHOWN)
+        request["dataset"] = dataset.id
 
 
 def _watch(client: Client, job: Job, as_json: bool, local: bool) -> None:
@@ -220,6 +212,8 @@ def _watch(client: Client, job: Job, as_json: bool, local: bool) -> None:
     if as_json:
         print_json(job.json)
     job.wait()  # raises unless it succeeded
+    if not as_json:
+        say(f"See what it gets wrong: convforge report {job.id}{' --local' * local}", "dim")
 
 
 def _follow(client: Client, job: Job, quietly: bool, local: bool) -> None:

@@ -13,7 +13,7 @@ def print_comparison(cpu: Job, gpu: Job) -> None:
     cpu_result, gpu_result = cpu.wait(), gpu.wait()
     rows = [
         _row(str(slow.epoch), slow.seconds, fast.seconds, slow.accuracy, fast.accuracy)
-        for slow, fast in zip(cpu.history, gpu.history, strict=True)
+        for slow, fast in zip(cpu.history, gpu.history, strict=False)  # either may stop early
     ]
     times = cpu_result.train_seconds, gpu_result.train_seconds
     rows.append(_row("total", *times, cpu_result.accuracy, gpu_result.accuracy))

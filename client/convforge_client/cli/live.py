@@ -3,9 +3,8 @@
 import threading
 from contextlib import suppress
 
-from rich import progress as bars
-
-from convforge_client.cli.terminal import console, duration, say
+from convforge_client.cli.bar import progress_bar
+from convforge_client.cli.terminal import duration, say
 from convforge_client.cli.views import print_epoch, print_heading, print_result
 from convforge_client.client import Client
 from convforge_client.errors import ConvforgeError
@@ -18,34 +17,27 @@ QUEUE_POLL_SECONDS = 1.0
 def follow(client: Client, job: Job) -> None:
     """Returns once the job has ended, however it did."""
     print_heading(job)
-    bar = bars.Progress(
-        bars.BarColumn(bar_width=24),
-        bars.TextColumn("{task.description}", markup=False),
-        console=console,
-        transient=True,
-        disable=not console.is_terminal,
-    )
-    task = bar.add_task("queued", total=job.progress.steps)
     left_queue = threading.Event()
     if job.status == "queued":
         threading.Thread(target=_explain_wait, args=(client, job, left_queue), daemon=True).start()
-    with bar:
+    steps = job.progress.steps
+    with progress_bar() as update:
+        update("queued", 0, steps)
         for event in job.events():
             match event:
                 case StatusChange(status="queued", attempt=attempt) if attempt > 1:
                     say("Its worker stopped, so the job is queued to start again.", "yellow")
-                    bar.update(task, description="queued", completed=0)
+                    update("queued", 0, steps)
                 case StatusChange(status=status) if status != "queued":
                     left_queue.set()
-                    bar.update(task, description="setting up")
+                    update("setting up", 0, steps)
                 case Progress():
-                    bar.update(task, description=_describe(event), completed=event.step)
+                    update(_describe(event), event.step, steps)
                 case Epoch():
                     print_epoch(event)
                     after = f"epoch {event.epoch} of {job.progress.epochs} done"
-                    bar.update(task, description=after, completed=event.epoch * event.steps)
-    if job.result:
-        print_result(job.result)
+                    update(after, event.epoch * event.steps, steps)
+    print_result(job)
 
 
 def _explain_wait(client: Client, job: Job, left_queue: threading.Event) -> None:

@@ -1,16 +1,21 @@
-"""Options that several commands share."""
+"""Options that several commands share, and the connection that `--local` asks for."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import TypeVar
 
 import click
+
+from convforge_client.client import Client
+from convforge_client.local import local_server
 
 Command = TypeVar("Command", bound=Callable[..., None])
 
 job_id = click.argument("job_id", metavar="JOB")
 as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON, and nothing else.")
 local = click.option("--local", is_flag=True, help="Run a server for just this command.")
+size = click.option("--size", metavar="N", help="Resize uploaded images to N x N pixels.")
 
 _TRAINING = (
     click.argument("dataset", required=False),
@@ -19,6 +24,16 @@ _TRAINING = (
     click.option("--batch-size", type=int, help="Images in a step."),
     click.option("--learning-rate", type=float, help="The optimizer's peak rate."),
     click.option("--seed", type=int, help="Makes the run repeatable. Default: random."),
+    click.option("--parent", metavar="JOB", help="Start from this job's network and weights."),
+    click.option(
+        "--class-weights",
+        type=click.Choice(["balanced", "none"]),
+        help="Whether rare classes count as much as common ones. Default: where some are rare.",
+    ),
+    click.option("--patience", type=int, help="Stop after this many epochs without a better one."),
+    click.option("--keep-best/--keep-last", default=None, help="Which epoch's weights to keep."),
+    click.option("--validation-fraction", type=float, help="The share of images to hold out."),
+    size,
     click.option("--name", help="A label for the job."),
     click.option("--priority", type=int, help="Higher runs first."),
     click.option(
@@ -34,3 +49,10 @@ def training(command: Command) -> Command:
     for option in reversed(_TRAINING):
         command = option(command)
     return command
+
+
+@contextmanager
+def connect(local: bool, *, workers: bool = False) -> Iterator[Client]:
+    with ExitStack() as stack:
+        url = stack.enter_context(local_server(workers=workers)) if local else None
+        yield stack.enter_context(Client(url))

@@ -16,7 +16,7 @@ def build_request(spec: Path | None, learning_rate: float | None, **options: obj
     if learning_rate is not None and isinstance(request.setdefault("optimizer", {}), dict):
         request["optimizer"]["learning_rate"] = learning_rate
     if "dataset" not in request:
-        raise ConvforgeError("Name a dataset, such as digits. `convforge datasets` lists them.")
+        raise ConvforgeError("Name a dataset: a folder of images, or one of `convforge datasets`.")
     return request
 
 

@@ -2,23 +2,40 @@
 
 import json
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+EXIT_INTERRUPTED = 130
 PIPED_WIDTH = 500  # wide enough that nothing wraps
+SPELLING = "\u00a0\u200c\u200d\u202f\u3000"  # spaces and joiners that ordinary names hold
 
 console = Console(
     markup=False, emoji=False, highlight=False, width=None if sys.stdout.isatty() else PIPED_WIDTH
 )
 
 
-def plain(value: object, style: str = "") -> Text:
+def printable(value: object) -> str:
     """Control characters are spelled out, as in a Python string."""
     text = "" if value is None else str(value)
-    return Text("".join(c if c.isprintable() else repr(c)[1:-1] for c in text), style)
+    return "".join(c if c.isprintable() or c in SPELLING else repr(c)[1:-1] for c in text)
+
+
+def plain(value: object, style: str = "") -> Text:
+    return Text(printable(value), style)
+
+
+@contextmanager
+def aside(to_stderr: bool) -> Iterator[None]:
+    """Keeps standard output for a program to read."""
+    console.stderr = to_stderr
+    try:
+        yield
+    finally:
+        console.stderr = False
 
 
 def say(message: str, style: str = "") -> None:
@@ -27,7 +44,7 @@ def say(message: str, style: str = "") -> None:
 
 def warn(*lines: str) -> None:
     for line in lines:
-        print(plain(line).plain, file=sys.stderr)
+        print(printable(line), file=sys.stderr)
 
 
 def print_json(data: object) -> None:
@@ -39,7 +56,7 @@ def print_table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> Non
     table = Table(box=None, pad_edge=False, show_header=any(headers))
     for header in headers:
         table.add_column(
-            header.removeprefix(">"),
+            plain(header.removeprefix(">")),
             justify="right" if header.startswith(">") else "left",
             overflow="fold",
             no_wrap=header in ("id", "status") or header.startswith(">"),
@@ -47,6 +64,10 @@ def print_table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> Non
     for row in rows:
         table.add_row(*(cell if isinstance(cell, Text) else plain(cell) for cell in row))
     console.print(table)
+
+
+def counted(count: int, one: str, many: str | None = None) -> str:
+    return f"{count:,} {one if count == 1 else many or one + 's'}"
 
 
 def duration(seconds: float) -> str:

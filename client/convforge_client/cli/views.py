@@ -1,11 +1,11 @@
-"""How jobs, datasets, presets and workers look in a terminal."""
+"""How jobs, presets and workers look in a terminal."""
 
 import json
 from collections.abc import Sequence
 
 from convforge_client.cli.terminal import duration, plain, print_table, say
 from convforge_client.job import Job
-from convforge_client.records import Dataset, Epoch, Json, Preset, Result, Worker
+from convforge_client.records import Epoch, Json, Preset, Result, Worker
 
 STATUS_STYLES = {"running": "cyan", "succeeded": "green", "failed": "red", "cancelled": "yellow"}
 EPOCH_ROW = "{:>5}  {:>10}  {:>10}  {:>7}  {:>8}"
@@ -28,9 +28,24 @@ def print_epoch(epoch: Epoch) -> None:
     say(EPOCH_ROW.format(epoch.epoch, *times, f"{epoch.loss:.4f}", f"{epoch.accuracy:.2%}"))
 
 
-def print_result(result: Result) -> None:
-    say(f"Accuracy {result.accuracy:.2%} on {result.split_size:,} {result.split} images.", "green")
+def print_result(job: Job) -> None:
+    if not (result := job.result):
+        return
+    if result.stopped_early:
+        say(f"Stopped after epoch {len(job.history)}, as it was no longer improving.")
+    if result.kept_epoch != len(job.history):
+        say(f"Kept epoch {result.kept_epoch}, which had the lowest class-balanced validation loss.")
+    _print_score(result.split, result.accuracy, result.balanced_accuracy, result.split_size)
+    if result.test:
+        _print_score("test", **result.test)
+    for warning in result.warnings:
+        say(warning, "yellow")
     say(f"Trained in {time_spent(result)}")
+
+
+def _print_score(split: str, accuracy: float, balanced_accuracy: float, size: int) -> None:
+    balanced = f"balanced by class, {balanced_accuracy:.2%}"
+    say(f"Accuracy {accuracy:.2%} on {size:,} {split} images; {balanced}.", "green")
 
 
 def time_spent(result: Result) -> str:
@@ -51,14 +66,17 @@ def print_job(job: Job) -> None:
         "attempt": job.attempt if job.attempt > 1 else None,
         "created": f"{job.created_at.astimezone():%Y-%m-%d %H:%M:%S}",
         "network": _network(job.blocks),
-        **{name: _setting(value) for name, value in job.spec.items() if name not in shown},
+        **{
+            name: _setting(value)
+            for name, value in job.spec.items()
+            if name not in shown and value is not None
+        },
         "weights_sha256": job.result and job.result.weights_sha256,
     }
     print_table(["", ""], [fact for fact in facts.items() if fact[1] is not None])
     for epoch in job.history:
         print_epoch(epoch)
-    if job.result:
-        print_result(job.result)
+    print_result(job)
 
 
 def print_jobs(jobs: Sequence[Job]) -> None:
@@ -69,26 +87,13 @@ def print_jobs(jobs: Sequence[Job]) -> None:
             job.type,
             job.spec["dataset"],
             _model_name(job),
-            f"{job.history[-1].accuracy:.2%}" if job.history else None,
+            f"{(job.result or job.history[-1]).accuracy:.2%}" if job.history else None,
             duration(sum(epoch.seconds for epoch in job.history)) if job.history else None,
             job.spec["name"],
         ]
         for job in jobs
     ]
     print_table(["id", "status", "type", "dataset", "model", ">accuracy", ">time", "name"], rows)
-
-
-def print_datasets(datasets: Sequence[Dataset]) -> None:
-    rows = [
-        [
-            dataset.name,
-            f"{dataset.height}x{dataset.width}x{dataset.channels}",
-            len(dataset.classes),
-            ", ".join(f"{count:,} {split}" for split, count in dataset.splits.items()),
-        ]
-        for dataset in datasets
-    ]
-    print_table(["name", "image", ">classes", "images"], rows)
 
 
 def print_models(presets: Sequence[Preset]) -> None:
@@ -101,6 +106,9 @@ def print_workers(workers: Sequence[Worker]) -> None:
         [each.type, each.status, each.pid, each.device, " ".join(each.jobs)] for each in workers
     ]
     print_table(["type", "status", ">pid", "device", "jobs"], rows)
+    for each in workers:
+        if each.problem:
+            say(f"The {each.type} worker is unusable. {each.problem}", "yellow")
 
 
 def _status(job: Job) -> str:
