@@ -3,12 +3,12 @@ from pathlib import Path
 
 import pytest
 
-from tests.live_server import LiveServer
+from tests.live_server import CLI, LiveServer, run
 
 
 @pytest.fixture(scope="session")
 def test_files():
-    """A folder of real datasets, too large to commit, with MNIST in `data/mnist/`."""
+    """A folder of real datasets, too large to commit, in `data/`, and of uploads in `cases/`."""
     if not os.environ.get("CONVFORGE_TEST_FILES"):
         pytest.skip("CONVFORGE_TEST_FILES is not set")
     return Path(os.environ["CONVFORGE_TEST_FILES"]).resolve(strict=True)
@@ -17,22 +17,27 @@ def test_files():
 @pytest.fixture(scope="session")
 def _shared_server(tmp_path_factory):
     datasets = tmp_path_factory.mktemp("datasets")
-    # So that no test downloads anything, these two fail to load.
+    # So that no test downloads anything, these fail to load.
     for name in ("mnist", "fashion-mnist"):
         (datasets / name).mkdir()
         (datasets / name / "train-images-idx3-ubyte").write_bytes(b"damaged")
+    (datasets / "cifar10").mkdir()
+    (datasets / "cifar10" / "cifar-10-binary.tar.gz").write_bytes(b"damaged")
     with LiveServer(tmp_path_factory.mktemp("data"), CONVFORGE_DATASET_DIR=datasets) as server:
         yield server
 
 
 @pytest.fixture
 def server(_shared_server):
-    """A real server with one CPU worker. Each test finds it without any job."""
+    """A real server with one CPU worker. Each test finds it without any job or upload."""
     yield _shared_server
     for job in list(_shared_server.client.jobs()):
         if job.status in ("queued", "running"):
             _shared_server.http.post(f"/jobs/{job.id}/cancel")
         job.delete()
+    for dataset in _shared_server.client.datasets():
+        if not dataset.built_in:
+            _shared_server.client.delete_dataset(dataset.id)
 
 
 @pytest.fixture
@@ -43,3 +48,8 @@ def client(server):
 @pytest.fixture
 def http(server):
     return server.http
+
+
+@pytest.fixture
+def cli(server):
+    return lambda *arguments: run(*CLI, *arguments, CONVFORGE_URL=server.url)

@@ -1,6 +1,7 @@
 """Runs the real server and the real CLI as processes, and waits for what they do."""
 
 import os
+import socket
 import subprocess
 import sys
 import time
@@ -37,6 +38,13 @@ def until(condition, seconds=60):
     return value
 
 
+def problem(response, status):
+    assert response.status_code == status
+    assert response.headers["content-type"] == "application/problem+json"
+    assert response.json()["status"] == status
+    return response.json()
+
+
 def under_way(job):
     """Returns the job once it has finished an epoch."""
     next(event for event in job.events() if isinstance(event, Epoch))
@@ -65,6 +73,28 @@ class LiveServer:
         self.client.close()
         self.http.close()
         self.process.communicate(timeout=30)
+
+    def decoded(self, response):
+        """The dataset that an upload became, ready or failed."""
+        route = response.headers["location"]
+        until(lambda: self.http.get(route).json()["status"] != "processing")
+        return self.http.get(route).json()
+
+    def dataset_files(self):
+        """Stored, waiting or half written."""
+        folders = [self.data_dir / name for name in ("files/datasets", "files/uploads", "scratch")]
+        return sorted(path for folder in folders for path in folder.glob("*"))
+
+    def half_an_upload(self):
+        """Returns its connection, once the server has begun to store it."""
+        connection = socket.create_connection(("127.0.0.1", self.port))
+        connection.sendall(
+            b"POST /datasets HTTP/1.1\r\nHost: localhost\r\nContent-Length: 2500000\r\n"
+            b"Content-Type: multipart/form-data; boundary=b\r\n\r\n--b\r\n"
+            b'Content-Disposition: form-data; name="files"; filename="a"\r\n\r\n' + bytes(2_000_000)
+        )
+        until(self.dataset_files)
+        return connection
 
     def ready_worker(self):
         def find():

@@ -20,11 +20,6 @@ from tests.live_server import CLI, ENDLESS, QUICK, environment, run
 
 
 @pytest.fixture
-def cli(server):
-    return lambda *arguments: run(*CLI, *arguments, CONVFORGE_URL=server.url)
-
-
-@pytest.fixture
 def spec(tmp_path):
     path = tmp_path / "quick.json"
     path.write_text(json.dumps({"dataset": "digits"} | QUICK))
@@ -36,7 +31,7 @@ def stand_in_gpu(server):
     """Registers as a GPU worker, and runs the GPU's jobs on the CPU."""
     services = Services(Settings(data_dir=server.data_dir))
     worker_id, stop = services.workers.add("gpu"), threading.Event()
-    runner = Runner(services, worker_id, Cpu(), RecentDatasets(services.settings))
+    runner = Runner(services, worker_id, Cpu(), RecentDatasets(services))
 
     def work():
         while not stop.wait(0.02):

@@ -7,6 +7,7 @@ from convforge_engine.errors import GpuFaultError
 from convforge_server.jobs import MAX_WORKERS_LOST
 from convforge_server.queue import Attempt
 from convforge_server.records import Failure, JobSpec
+from convforge_server.services import Services
 from convforge_server.settings import Settings
 from convforge_server.submission import submit
 from convforge_server.worker.datasets import RecentDatasets
@@ -30,8 +31,8 @@ def job(services):
 
 
 def run(services, attempt, device=None):
-    Runner(services, "worker", device or Cpu(), RecentDatasets(services.settings)).run(attempt)
-    return services.queries.get(attempt.job_id)
+    Runner(services, "worker", device or Cpu(), RecentDatasets(services)).run(attempt)
+    return services.queries.get(attempt.id)
 
 
 def test_a_superseded_attempt_can_write_nothing(services, job):
@@ -99,10 +100,11 @@ def test_the_default_type_is_gpu_even_while_its_worker_starts(services):
 
 @pytest.mark.parametrize(("megabytes", "kept"), [(1, True), (0, False)])
 def test_a_worker_keeps_its_datasets_within_a_budget(monkeypatch, tmp_path, megabytes, kept):
-    load = RecentDatasets._load
-    monkeypatch.setattr(RecentDatasets, "_load", lambda self, _: load(self, "digits"))
-    datasets = RecentDatasets(Settings(data_dir=tmp_path, dataset_memory_mb=megabytes))
-    first = datasets.get("first")
-    assert datasets.get("first") is first
-    datasets.get("second")
-    assert (datasets.get("first") is first) == kept
+    services = Services(Settings(data_dir=tmp_path, dataset_memory_mb=megabytes))
+    load = services.arrays.load
+    monkeypatch.setattr(services.arrays, "load", lambda _: load("digits"))
+    datasets = RecentDatasets(services)
+    first = datasets.get("digits")
+    assert datasets.get("digits") is first
+    datasets.get("mnist")
+    assert (datasets.get("digits") is first) == kept

@@ -8,9 +8,9 @@ def test_datasets_are_described_without_being_loaded(http):
     first = http.get("/datasets", params={"limit": 2}).json()
     rest = http.get("/datasets", params={"after": first["data"][-1]["id"]}).json()
     assert (first["has_more"], rest["has_more"]) == (True, False)
-    assert [each["id"] for each in first["data"]] == ["digits", "fashion-mnist"]
-    assert rest["data"] == [http.get("/datasets/mnist").json()]
-    assert rest["data"][0]["splits"] == {"train": 60_000, "test": 10_000}
+    assert [each["id"] for each in first["data"]] == ["cifar10", "digits"]
+    assert rest["data"][1:] == [http.get("/datasets/mnist").json()]
+    assert rest["data"][1]["splits"] == {"train": 60_000, "test": 10_000}
 
 
 def test_a_worker_is_a_process_of_its_own(server):

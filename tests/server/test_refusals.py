@@ -1,16 +1,10 @@
 import pytest
 
 from convforge_server.guard import MAX_BODY_BYTES
+from tests.live_server import problem
 
 JSON = {"Content-Type": "application/json"}
 CONV = {"type": "conv", "filters": 8}
-
-
-def problem(response, status):
-    assert response.status_code == status
-    assert response.headers["content-type"] == "application/problem+json"
-    assert response.json()["status"] == status
-    return response.json()
 
 
 @pytest.mark.parametrize(
@@ -78,6 +72,12 @@ def test_a_body_over_the_limit_is_refused(http, chunked):
         ("POST /jobs/none/cancel", 404, "job_not_found"),
         ("DELETE /jobs/none", 404, "job_not_found"),
         ("GET /datasets/none", 404, "dataset_not_found"),
+        ("GET /datasets/none/arrays", 404, "dataset_not_found"),
+        ("GET /datasets/mnist/arrays", 503, "dataset_unavailable"),
+        ("DELETE /datasets/none", 404, "dataset_not_found"),
+        ("DELETE /datasets/digits", 409, "dataset_built_in"),
+        ("GET /jobs/none/report", 404, "job_not_found"),
+        ("POST /jobs/none/predict", 404, "job_not_found"),
         ("GET /none", 404, "route_not_found"),
         ("PUT /jobs", 405, "method_not_allowed"),
         ("GET /jobs?limit=0", 422, "invalid_request"),
