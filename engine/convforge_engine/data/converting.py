@@ -58,7 +58,8 @@ def convert_arrays(
                 names.append(f"{array.name} row {row + 1}" if len(arrays) > 1 else f"row {row + 1}")
                 labels.append(array.labels[row] or "")
                 splits.append(array.splits[row])
-    return Decoded(path, rule, names, labels, splits, np.concatenate(digests), originals)
+    joined = np.concatenate(digests)
+    return Decoded(path, rule, names, labels, splits, joined, joined, originals)
 
 
 def _blocks(array: ImageArray, least_values: int = 1) -> Iterator[tuple[int, NDArray[Any]]]:

@@ -50,6 +50,7 @@ class Split:
     labels: NDArray[np.int32]  # indexes into the dataset's classes
     names: NDArray[Any] | None = None  # of the files or rows that the images came from
     known_digests: Digests | None = field(default=None, repr=False)
+    known_groups: Digests | None = field(default=None, repr=False)
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -61,16 +62,27 @@ class Split:
     def digests(self) -> Digests:
         return digests_of(self.images) if self.known_digests is None else self.known_digests
 
-    @cached_property
-    def all_names(self) -> NDArray[Any]:
+    @property
+    def groups(self) -> Digests:
+        """Like digests, but also shared by copies that were resized or compressed again."""
+        return self.digests if self.known_groups is None else self.known_groups
+
+    @property
+    def _all_names(self) -> NDArray[Any]:
         if self.names is not None:
             return self.names
         return np.array([self.name(index) for index in range(len(self))], object)
 
     def take(self, which: NDArray[Any]) -> "Split":
         """A copy of the images that a mask or a list of indexes picks."""
-        parts = self.images, self.labels, self.all_names, self.digests
-        return Split(*(part[which] for part in parts))
+        return Split(*(column[which] for column in self._columns))
+
+    def joined(self, other: "Split") -> "Split":
+        return Split(*map(np.concatenate, zip(self._columns, other._columns, strict=True)))
+
+    @property
+    def _columns(self) -> tuple[NDArray[Any], ...]:
+        return self.images, self.labels, self._all_names, self.digests, self.groups
 
 
 class Normalisation(NamedTuple):

@@ -7,7 +7,8 @@ from pathlib import Path
 
 import numpy as np
 
-from convforge_engine.data.dataset import Digests, SplitName, digests_of
+from convforge_engine.data.copies import group_copies
+from convforge_engine.data.dataset import Digests, Shape, SplitName, digests_of
 from convforge_engine.data.images import ImageRule, Original, UnreadableImageError, measure
 from convforge_engine.data.limits import MAX_FILE_BYTES
 from convforge_engine.data.members import Member
@@ -31,6 +32,7 @@ class Decoded:
     labels: list[str]
     splits: list[SplitName]
     digests: Digests
+    groups: Digests
     originals: Originals
 
 
@@ -51,7 +53,8 @@ def decode_files(files: list[ImageFile], size: Size | None, path: Path, upload: 
             rule = right
     names = [file.member.name for file in files]
     labels, splits = [file.label for file in files], [file.split for file in files]
-    return Decoded(path, rule, names, labels, splits, digests, originals)
+    groups = group_copies(path, Shape(rule.height, rule.width, rule.channels), digests, labels)
+    return Decoded(path, rule, names, labels, splits, digests, groups, originals)
 
 
 def _survey(files: list[ImageFile], pool: Pool) -> Originals:

@@ -22,18 +22,18 @@ def default_fraction(examples: int) -> float:
 
 def choose_held_out(
     labels: NDArray[np.int32],
-    digests: Digests,
+    groups: Digests,
     fraction: float | None = None,
     seen: Digests | None = None,
 ) -> NDArray[np.bool_]:
     """Marks the same share of each class, by content alone: neither order nor a seed matters.
 
-    Copies go together, and none of `seen` is marked. Every class keeps an image in training, and
+    A group goes together, and none in `seen` is marked. Every class keeps an image in training, and
     has one marked if it has two different ones.
     """
     fraction = fraction or default_fraction(len(labels))
     by_label = np.argsort(labels, kind="stable")
-    distinct, firsts, groups = np.unique(digests[by_label], return_index=True, return_inverse=True)
+    distinct, firsts, places = np.unique(groups[by_label], return_index=True, return_inverse=True)
     classes = labels[by_label][firsts]  # copies that disagree count under their first class
     barred = np.isin(distinct, seen) if seen is not None else np.zeros(len(distinct), bool)
     order = np.lexsort((barred, classes))  # within a class by digest, which is as good as random
@@ -45,14 +45,14 @@ def choose_held_out(
     most = np.where(free < sizes, (free + 1) // 2, sizes - 1)
     quotas = np.minimum(np.maximum(np.rint(sizes * fraction), 1), most)
     held = np.empty(len(labels), bool)
-    held[by_label] = (ranks < quotas[classes])[groups]
+    held[by_label] = (ranks < quotas[classes])[places]
     return held
 
 
 def hold_out(
     whole: Split, fraction: float | None = None, seen: Digests | None = None
 ) -> dict[SplitName, Split]:
-    held = choose_held_out(whole.labels, whole.digests, fraction, seen)
+    held = choose_held_out(whole.labels, whole.groups, fraction, whole.groups[_among(whole, seen)])
     if not held.any():
         return {"train": whole}
     return {"train": whole.take(~held), "validation": whole.take(held)}
@@ -82,7 +82,7 @@ def _variant(dataset: Dataset, fraction: float | None, seen: Digests | None) -> 
     splits = dict(dataset.splits)
     held_out = dataset.held_out
     if held_out and (fraction or _among(splits["validation"], seen).any()):
-        whole = _joined(splits["train"], splits.pop("validation"))
+        whole = splits["train"].joined(splits.pop("validation"))
         splits |= hold_out(whole, fraction, seen)
     elif "validation" in splits and _among(splits["validation"], seen).all():
         del splits["validation"]
@@ -107,9 +107,7 @@ def _variant(dataset: Dataset, fraction: float | None, seen: Digests | None) -> 
 
 
 def _among(split: Split, seen: Digests | None) -> NDArray[np.bool_]:
-    return np.zeros(len(split), bool) if seen is None else np.isin(split.digests, seen)
-
-
-def _joined(*splits: Split) -> Split:
-    parts = [(split.images, split.labels, split.all_names, split.digests) for split in splits]
-    return Split(*map(np.concatenate, zip(*parts, strict=True)))
+    """The images in `seen`, and their copies."""
+    if seen is None:
+        return np.zeros(len(split), bool)
+    return np.isin(split.groups, split.groups[np.isin(split.digests, seen)])

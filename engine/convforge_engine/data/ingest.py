@@ -95,8 +95,9 @@ def _store(decoded: Decoded, folder: Path, upload: Upload) -> Summary:
     for split, rows in splits.items():
         names = [decoded.names[row] for row in rows.tolist()]
         content.update(json.dumps([split, names, labels[rows].tolist()]).encode())
-        digests = decoded.digests[rows]
-        stored.write_split(folder, split, image, pixels(rows), labels[rows], digests, names)
+        hashes = decoded.digests[rows], decoded.groups[rows]
+        content.update(hashes[1].tobytes())
+        stored.write_split(folder, split, image, pixels(rows), labels[rows], *hashes, names)
     duplicates, duplicate_count = find_duplicates(decoded, splits)
     original_height, original_width = median_size(decoded.originals)
     summary = Summary(

@@ -13,17 +13,22 @@ _CLUTTER = re.compile(
     re.IGNORECASE,
 )
 _SPLITS: dict[str, SplitName] = {
-    **dict.fromkeys(("train", "training", "trainset", "trainingset", "xtrain", "ytrain"), "train"),
+    **dict.fromkeys(("train", "training", "trainset", "trainingset"), "train"),
     **dict.fromkeys(("val", "valid", "validation", "validate", "valset", "dev"), "validation"),
-    **dict.fromkeys(("eval", "evaluation", "xval", "yval"), "validation"),
-    **dict.fromkeys(("test", "testing", "testset", "tests", "xtest", "ytest"), "test"),
+    **dict.fromkeys(("eval", "evaluation"), "validation"),
+    **dict.fromkeys(("test", "testing", "testset", "tests"), "test"),
 }
 _FILLERS = {"set", "data", "dataset", "images", "image", "imgs", "img", "split", "seg", "files"}
 
 
+def clean_text(text: str) -> str:
+    """One spelling of each accent, and nothing that UTF-8 cannot hold."""
+    return unicodedata.normalize("NFC", text).encode(errors="replace").decode()
+
+
 def clean_path(name: str) -> str:
     """One spelling, whichever system wrote it, and no way up or out."""
-    parts = unicodedata.normalize("NFC", name).replace("\\", "/").split("/")
+    parts = clean_text(name).replace("\\", "/").split("/")
     return "/".join(part for part in parts if part not in ("", ".", ".."))
 
 
@@ -33,7 +38,8 @@ def is_clutter(name: str) -> bool:
 
 def words(name: str) -> list[str]:
     """`trainImages_2` gives train, images and 2."""
-    return re.findall(r"[^\W\d_]+|\d+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).casefold())
+    spaced = re.sub(r"(?<=[a-z])(?=[A-Z])|(?<=^[xXyY])(?=train|val|test)", " ", name)
+    return re.findall(r"[^\W\d_]+|\d+", spaced.casefold())
 
 
 @lru_cache(4096)

@@ -26,7 +26,7 @@ def split_rows(
     splits = {name: np.flatnonzero(given == name) for name in get_args(SplitName)}
     splits = {name: rows for name, rows in splits.items() if len(rows)}
     if len(splits) == 1:  # whatever it is called
-        held = choose_held_out(labels, decoded.digests)
+        held = choose_held_out(labels, decoded.groups)
         if not held.any():
             raise UploadError(
                 "No class has two different images, so none can be held out to score the model. "
@@ -63,7 +63,7 @@ def find_duplicates(decoded: Decoded, splits: dict[SplitName, Rows]) -> tuple[li
     rows = np.concatenate(list(splits.values()))
     names = list(splits)
     places = np.repeat(np.arange(len(splits)), [len(part) for part in splits.values()])
-    _, firsts, groups = np.unique(decoded.digests[rows], return_index=True, return_inverse=True)
+    _, firsts, groups = np.unique(decoded.groups[rows], return_index=True, return_inverse=True)
     earliest = firsts[groups]
     copies = np.flatnonzero(places != places[earliest])
     duplicates = [

@@ -1,4 +1,4 @@
-"""A dataset on disk: a summary, and for each split its images, labels, digests and names."""
+"""A dataset on disk: a summary, and for each split its images, labels, hashes and names."""
 
 import json
 from collections.abc import Iterable
@@ -59,6 +59,7 @@ def write_split(
     pixels: Iterable[bytes],
     labels: NDArray[np.int32],
     digests: Digests,
+    groups: Digests,
     names: list[str],
 ) -> None:
     """Takes the pixels in pieces, so that they are never all in memory."""
@@ -68,6 +69,7 @@ def write_split(
         file.writelines(pixels)
     np.save(folder / f"{split}.labels.npy", labels)
     np.save(folder / f"{split}.digests.npy", digests)
+    np.save(folder / f"{split}.groups.npy", groups)
     (folder / f"{split}.names.json").write_text(json.dumps(names))
 
 
@@ -99,4 +101,5 @@ def _load_split(folder: Path, split: SplitName) -> Split:
         np.load(folder / f"{split}.labels.npy"),
         np.array(json.loads((folder / f"{split}.names.json").read_bytes()), object),
         np.load(folder / f"{split}.digests.npy"),
+        np.load(folder / f"{split}.groups.npy"),
     )

@@ -60,7 +60,7 @@ class Upload:
 
     def nothing_usable(self) -> UploadError:
         first = [f"{skipped.file}: {skipped.reason}." for skipped in self.skipped[:3]]
-        return UploadError(" ".join(["No image can be read and has a label.", *first, *self.notes]))
+        return UploadError(" ".join(["The upload has no readable image with a label.", *first, *self.notes]))
 
     def check_count(self, count: int) -> None:
         if count > self.limits.files:

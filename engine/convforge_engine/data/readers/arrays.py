@@ -19,7 +19,7 @@ from convforge_engine.data.readers.layout import as_images, square_side
 from convforge_engine.data.upload import Upload, UploadError, reading
 
 _IMAGE_WORDS = {"x", "image", "images", "img", "imgs", "data", "pixels", "features", "inputs"}
-_LABEL_WORDS = {"y", "label", "labels", "target", "targets", "lbl", "lbls", "ytrain", "ytest"}
+_LABEL_WORDS = {"y", "label", "labels", "target", "targets", "lbl", "lbls"}
 _CLASS_WORDS = {"classes", "class", "categories", "names", "classnames"}
 _FORMAT_WORDS = re.compile(r"idx\d|ubyte|\.npy$|arr_\d")
 
@@ -66,7 +66,11 @@ class _Array:
                 "an array of numbers, or of text with .astype(str)."
             )
         path, offset = self.member.path, self.member.offset + self.start
-        return np.asarray(np.memmap(path, self.dtype, "r", offset, self.shape, self.order))
+        values = np.asarray(np.memmap(path, self.dtype, "r", offset, self.shape, self.order))
+        if self.dtype.kind == "U":
+            with reading(self.name, "text"):  # NumPy does not check its characters
+                values.astype(self.dtype.newbyteorder("<")).tobytes().decode("utf-32-le")
+        return values
 
 
 def read_arrays(npy: list[Member], idx: list[Member], upload: Upload) -> list[ImageArray]:
@@ -83,12 +87,21 @@ def read_arrays(npy: list[Member], idx: list[Member], upload: Upload) -> list[Im
     if any(array.words & _IMAGE_WORDS for array in images):  # the others are masks, means and such
         images = [array for array in images if array.words & _IMAGE_WORDS]
     others = [array for array in arrays if len(array.shape) <= 2 and not array.holds_images]
+    images.sort(key=lambda array: len(array.shape) == 2)
     found: list[ImageArray] = []
+    owners: dict[_Array, _Array] = {}
     for at, array in enumerate(images):
         upload.check_count(array.shape[0])
         if any(_same(array, earlier) for earlier in images[:at]):
             continue  # both packed and unpacked, as a download leaves them
         if labels := _labels_of(array, others):
+            if (owner := owners.setdefault(labels, array)) is not array:
+                if len(array.shape) == 2 < len(owner.shape):
+                    continue  # the same images, flattened
+                raise UploadError(
+                    f"{labels.name} could label {owner.name} or {array.name}. "
+                    "Give each array of images its own labels, or leave one out."
+                )
             values = as_images(array.name, array.values)
             splits = [array.split] * array.shape[0]
             found.append(ImageArray(array.name, values, _texts(labels, others), splits))

@@ -1,7 +1,6 @@
 """What readers return: images with their labels and splits, not yet decoded."""
 
 import re
-import unicodedata
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -10,6 +9,7 @@ from numpy.typing import NDArray
 
 from convforge_engine.data.dataset import SplitName
 from convforge_engine.data.members import Member
+from convforge_engine.data.naming import clean_text
 
 _NO_LABEL = {"", "nan", "NaN", "NA", "N/A", "n/a", "#N/A", "null", "NULL", "?"}
 
@@ -32,7 +32,7 @@ class ImageArray:
 def label_text(value: object) -> str | None:
     """A cell or an array's item as a class name: 3.0 is 3, and a blank is no label."""
     text = value.decode(errors="replace") if isinstance(value, bytes) else str(value)
-    text = unicodedata.normalize("NFC", text.strip())
+    text = clean_text(text.strip())
     if value is None or text in _NO_LABEL:
         return None
     return whole[1] if (whole := re.fullmatch(r"(-?\d+)[.,]0+", text)) else text

@@ -107,7 +107,7 @@ def _file_column(sample: list[Row], index: ImageIndex) -> int | None:
 def _header_and_body(sample: list[Row], column: int, index: ImageIndex) -> tuple[Row, list[Row]]:
     """Above the first row that names an image lie titles, a header, and rows of missing images."""
     above = list(takewhile(lambda row: not index.find(_cell(row, column)), sample))
-    below = {cell.strip() for row in sample[len(above) :] for cell in row} - {""}
+    below = {cell.strip() for row in sample if row not in above for cell in row} - {""}
     width = Counter(map(_filled, sample[len(above) :])).most_common(1)[0][0]
     headings = [
         at

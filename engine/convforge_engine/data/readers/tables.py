@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain, islice
 
 from convforge_engine.data.members import Member
-from convforge_engine.data.naming import listed, words
+from convforge_engine.data.naming import clean_text, listed, words
 from convforge_engine.data.upload import UploadError, reading
 
 Row = list[str]
@@ -79,7 +79,7 @@ def _json_lines(file: io.BufferedReader) -> Iterator[Row]:
     header: Row = []
     for record in map(json.loads, filter(str.strip, _lines(file))):
         if not header:
-            yield (header := list(record))
+            yield _cells(header := list(record))
         yield _cells(map(record.get, header))
 
 
@@ -94,4 +94,4 @@ def _sheet(file: io.BufferedReader) -> Iterator[Row]:
 
 
 def _cells(values: Iterable[object]) -> Row:
-    return ["" if value is None else str(value) for value in values]
+    return ["" if value is None else clean_text(str(value)) for value in values]
