@@ -1,11 +1,11 @@
 """The network and the recipe that suit a dataset, for a spec that names no preset."""
 
 import math
-from typing import Any, Literal
+from typing import Any
 
 from convforge_engine.data.dataset import DatasetInfo, Shape
 from convforge_engine.network import Network
-from convforge_engine.spec import Block, Conv, Dense, PresetName
+from convforge_engine.spec import MAX_SHIFT, Block, Conv, Dense, PresetName
 
 FILTERS = (32, 64, 128, 128, 256)  # by depth; the last one repeats
 LAST_MAP_PIXELS = 25  # pooling goes on until a map is no larger
@@ -13,9 +13,13 @@ EPOCH_STEPS = 32  # a small dataset's batch shrinks to give at least about this 
 JOB_STEPS = 800  # and its epochs grow to give about this many
 BATCH_VALUES = 2**25  # in one layer; large images get a smaller batch
 UNEVEN = 3  # the ratio of the commonest class to the rarest from which classes are weighted
+SMALL_SET = 10_000  # training images
+SMALLEST_SHIFTED_SIDE = 16
+ENOUGH_TO_CHOOSE = 100  # validation images
+CONTINUED_LEARNING_RATE = 0.001  # the usual rate makes a model forget much of its parent
 
 
-def default_model(image: Shape) -> PresetName | list[Block]:
+def model(image: Shape) -> PresetName | list[Block]:
     height, width, channels = image
     if channels == 1 and 24 <= min(height, width) <= max(height, width) <= 32:
         return "paper"
@@ -32,7 +36,7 @@ def default_model(image: Shape) -> PresetName | list[Block]:
     return [*convs, Dense(units=128, dropout=0.2)]
 
 
-def default_recipe(network: Network, train_count: int) -> dict[str, Any]:
+def recipe(network: Network, train_count: int) -> dict[str, Any]:
     """The fields of a spec that depend on the amount of data."""
     wanted = min(train_count / EPOCH_STEPS, BATCH_VALUES / network.largest_map)
     batch_size: int = 2 ** min(max(math.floor(math.log2(wanted)), 4), 7)  # 16 to 128
@@ -41,11 +45,26 @@ def default_recipe(network: Network, train_count: int) -> dict[str, Any]:
     return {"batch_size": batch_size, "epochs": min(max(epochs, 5), 60)}
 
 
-def default_class_weights(dataset: DatasetInfo) -> Literal["balanced", "none"]:
-    counts = [count for count in getattr(dataset, "class_counts", ()) if count]
-    return "balanced" if counts and max(counts) >= UNEVEN * min(counts) else "none"
+def shift(dataset: DatasetInfo) -> int:
+    """A small set is otherwise learnt by heart. Mirroring would spoil letters and arrows."""
+    side = min(dataset.image.height, dataset.image.width)
+    wanted = side >= SMALLEST_SHIFTED_SIDE and dataset.splits["train"] <= SMALL_SET
+    return min(side // 10, MAX_SHIFT) if wanted else 0
 
 
-def default_patience(epochs: int) -> int | None:
+def is_uneven(dataset: DatasetInfo) -> bool:
+    counts = [count for count in dataset.class_counts if count]
+    return bool(counts) and max(counts) >= UNEVEN * min(counts)
+
+
+def keep_best(dataset: DatasetInfo, validation_count: int) -> bool:
+    """A few images pick an epoch by luck, which costs accuracy and flatters the score.
+
+    That is still better than the last epoch where a rare class has by then been learnt by heart.
+    """
+    return validation_count >= (1 if is_uneven(dataset) else ENOUGH_TO_CHOOSE)
+
+
+def patience(epochs: int) -> int | None:
     """Long, since the loss often stalls while the learning rate is high and falls later."""
     return epochs // 2 if epochs >= 20 else None

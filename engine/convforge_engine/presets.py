@@ -3,15 +3,10 @@
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
+from convforge_engine import defaults
 from convforge_engine.checkpoint import TrainedModel
 from convforge_engine.data.dataset import DatasetInfo, Shape
 from convforge_engine.data.holdout import default_fraction
-from convforge_engine.defaults import (
-    default_class_weights,
-    default_model,
-    default_patience,
-    default_recipe,
-)
 from convforge_engine.errors import InvalidSpecError
 from convforge_engine.network import Network, build_network
 from convforge_engine.schedule import Schedule
@@ -59,18 +54,22 @@ def complete(spec: Spec, dataset: DatasetInfo, parent: TrainedModel | None = Non
     """
     model = spec.model
     if model is None:
-        model = list(parent.network.blocks) if parent else default_model(dataset.image)
+        model = list(parent.network.blocks) if parent else defaults.model(dataset.image)
     if parent:
         _check_parent(parent, PRESETS[model].blocks if isinstance(model, str) else model, dataset)
     network = network_of(spec.model_copy(update={"model": model}), dataset)
     if isinstance(spec.model, str):
         recipe = PRESETS[spec.model].recipe
     else:
-        recipe = default_recipe(network, dataset.splits["train"])
+        recipe = defaults.recipe(network, dataset.splits["train"])
+    if parent:
+        recipe = recipe | {"optimizer": {"learning_rate": defaults.CONTINUED_LEARNING_RATE}}
     asked = spec.model_dump(exclude_unset=True)
     optimizer = SGD.model_dump() if spec.optimizer.name == "sgd" else recipe.get("optimizer", {})
-    fields: dict[str, Any] = {"class_weights": default_class_weights(dataset)} | recipe | asked
-    fields |= {"model": model, "seed": spec.seed}
+    augment = {"shift": defaults.shift(dataset) if spec.model is None else 0}
+    fields: dict[str, Any] = recipe | asked | {"model": model, "seed": spec.seed}
+    fields.setdefault("class_weights", "balanced" if defaults.is_uneven(dataset) else "none")
+    fields["augment"] = augment | asked.get("augment", {})
     fields |= _choice_of_epoch(spec, dataset, fields.get("epochs", spec.epochs))
     fields["optimizer"] = optimizer | asked.get("optimizer", {})
     completed = spec.model_validate(spec.model_validate(fields).model_dump())
@@ -85,12 +84,14 @@ def _choice_of_epoch(spec: TrainingSpec, dataset: DatasetInfo, epochs: int) -> d
         raise InvalidSpecError(
             "validation_fraction", "This dataset came with a validation split. Leave this out."
         )
-    by_default = bool(has_validation or fraction) and not isinstance(spec.model, str)
+    validation_count = _split_sizes(dataset, fraction)[1]
+    is_preset = isinstance(spec.model, str)
+    by_default = not is_preset and defaults.keep_best(dataset, validation_count)
     keep_best, patience = spec.keep_best, spec.patience
     if "keep_best" not in spec.model_fields_set:
         keep_best = by_default or patience is not None
     if "patience" not in spec.model_fields_set and by_default and keep_best:
-        patience = None if "epochs" in spec.model_fields_set else default_patience(epochs)
+        patience = None if "epochs" in spec.model_fields_set else defaults.patience(epochs)
     if (keep_best or patience) and not (has_validation or fraction):
         fraction = default_fraction(dataset.splits["train"])
     return {"keep_best": keep_best, "patience": patience, "validation_fraction": fraction}
@@ -114,11 +115,16 @@ def _check_parent(parent: TrainedModel, blocks: list[Block], dataset: DatasetInf
 
 def total_steps(spec: TrainingSpec, dataset: DatasetInfo) -> int:
     """For a completed spec. An estimate where the job holds images out."""
-    count = dataset.splits["train"]
-    if spec.validation_fraction:
-        count += dataset.splits.get("validation", 0)
-        count = max(1, round(count * (1 - spec.validation_fraction)))
-    return Schedule(spec, count).total_steps
+    return Schedule(spec, _split_sizes(dataset, spec.validation_fraction)[0]).total_steps
+
+
+def _split_sizes(dataset: DatasetInfo, fraction: float | None) -> tuple[int, int]:
+    """About how many training and validation images a job has."""
+    train, validation = dataset.splits["train"], dataset.splits.get("validation", 0)
+    if not fraction:
+        return train, validation
+    held = int((train + validation) * fraction)
+    return train + validation - held, held
 
 
 def network_of(spec: TrainingSpec, dataset: DatasetInfo) -> Network:

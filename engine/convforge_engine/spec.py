@@ -6,6 +6,7 @@ from typing import Annotated, Literal
 from pydantic import BaseModel, ConfigDict, Discriminator, Field, Tag
 
 MAX_BLOCKS = 32
+MAX_SHIFT = 64
 MAX_SEED = 2**32 - 1
 
 
@@ -74,7 +75,7 @@ class Optimizer(Strict):
 class Augment(Strict):
     """Random changes to each training image, drawn anew every time it is used."""
 
-    shift: int = Field(default=0, ge=0, le=64)
+    shift: int = Field(default=0, ge=0, le=MAX_SHIFT)
     """Move by up to this many pixels along each axis, repeating the edge."""
     flip: bool = False
     """Mirror half of the images left to right."""

@@ -14,9 +14,11 @@ from convforge_engine.errors import InvalidSpecError
 from convforge_engine.network import Floats, Network
 from convforge_engine.spec import TrainingSpec
 
+Copies = dict[SplitName, NDArray[np.bool_]]
+
 # Sorting and searching 60,000 digests takes milliseconds, which a job on a GPU would notice.
 _sorted: WeakKeyDictionary[Split, Digests] = WeakKeyDictionary()
-_copies: WeakKeyDictionary[Dataset, dict[SplitName, NDArray[np.bool_]]] = WeakKeyDictionary()
+_copies: WeakKeyDictionary[Dataset, Copies] = WeakKeyDictionary()
 
 
 @dataclass(frozen=True, eq=False)
@@ -73,9 +75,12 @@ def trained_on(dataset: Dataset, parent: TrainedModel | None = None) -> Digests:
     return np.union1d(_sorted[split], parent.trained_on)
 
 
-def copies(dataset: Dataset, name: SplitName) -> NDArray[np.bool_]:
-    """Which of a split's images are training images too."""
-    known = _copies.setdefault(dataset, {})
-    if name not in known:
-        known[name] = np.isin(dataset.splits[name].digests, trained_on(dataset))
-    return known[name]
+def copies(dataset: Dataset) -> Copies:
+    """Which images of the other splits are training images too."""
+    if dataset not in _copies:
+        _copies[dataset] = {
+            name: np.isin(split.digests, trained_on(dataset))
+            for name, split in dataset.splits.items()
+            if name != "train"
+        }
+    return _copies[dataset]

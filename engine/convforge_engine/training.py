@@ -93,6 +93,7 @@ def train(
     try:
         dataset = start.job_dataset(spec, dataset, parent)
         trained_on = start.trained_on(dataset, parent)
+        copies = start.copies(dataset)
         with device.open(network, spec, dataset) as backend:
             parameters = start.first_parameters(network, spec.seed, dataset.classes, parent)
             backend.set_state(State.starting_at(parameters))
@@ -101,7 +102,7 @@ def train(
             yield from run.epochs()
             trained = time.perf_counter()
             kept = run.kept()
-            report = _report(dataset, backend, kept)
+            report = _report(dataset, backend, kept, copies)
     except MemoryError as error:
         raise OutOfMemoryError(
             f"{device.name} ran out of memory. Use a smaller batch_size, network or dataset."
@@ -136,11 +137,11 @@ class _Kept(NamedTuple):
     evaluation: Evaluation
 
 
-def _report(dataset: Dataset, backend: Backend, kept: _Kept) -> Report:
+def _report(dataset: Dataset, backend: Backend, kept: _Kept, copies: start.Copies) -> Report:
     """The test split beside a validation split is looked at only now, once nothing can change."""
 
     def on(split: SplitName, evaluation: Evaluation) -> SplitReport:
-        return split_report(dataset, split, evaluation, start.copies(dataset, split))
+        return split_report(dataset, split, evaluation, copies[split])
 
     test = None
     if {"validation", "test"} <= dataset.splits.keys():

@@ -80,7 +80,7 @@ def test_class_weights_average_one_and_are_bounded(counts):
 
 
 def test_the_best_epoch_is_the_one_scored_and_saved(overfitting):
-    epochs, finished = run(overfitting, epochs=30)
+    epochs, finished = run(overfitting, epochs=30, keep_best=True)
 
     result, best = finished.result, min(epochs, key=lambda epoch: epoch.balanced_loss)
     assert result.kept_epoch == best.epoch < len(epochs) == 30

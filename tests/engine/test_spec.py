@@ -16,6 +16,11 @@ def info(image, count=1000, classes=10):
     return DatasetInfo(Shape(*image), tuple(map(str, range(classes))), {"train": count, "test": 1})
 
 
+def photos(*counts):
+    splits = {"train": sum(counts), "validation": sum(counts) // 4}
+    return DatasetInfo(Shape(96, 128, 3), ("a", "b"), splits, True, counts)
+
+
 @pytest.mark.parametrize(
     ("fields", "named"),
     [
@@ -37,7 +42,7 @@ def test_a_mistake_is_refused_by_its_field(fields, named):
 
 
 @pytest.mark.parametrize("model", [None, *PRESETS, [Dense(units=5)], []])
-@pytest.mark.parametrize("dataset", [MNIST, info((30, 40, 3), count=200)])
+@pytest.mark.parametrize("dataset", [MNIST, info((30, 40, 3), count=200), photos(194, 6)])
 def test_a_completed_spec_repeats_itself(model, dataset):
     completed = complete(TrainingSpec(model=model), dataset)
     posted = TrainingSpec.model_validate_json(completed.model_dump_json())
@@ -67,6 +72,23 @@ def test_a_small_dataset_gets_smaller_batches_and_more_epochs(model):
     small, large = (complete(TrainingSpec(model=model), info((9, 9, 3), n)) for n in (200, 200_000))
     assert (small.batch_size, small.epochs) == (16, 60)
     assert (large.batch_size, large.epochs) == (128, 5)
+
+
+@pytest.mark.parametrize(
+    ("counts", "asked", "expected"),
+    [
+        ((100, 100), {}, ("none", False, None, 9)),
+        ((194, 6), {}, ("balanced", True, 30, 9)),
+        ((194, 6), {"epochs": 100}, ("balanced", True, None, 9)),
+        ((194, 6), {"keep_best": False}, ("balanced", False, None, 9)),
+        ((194, 6), {"model": "paper"}, ("balanced", False, None, 0)),
+        ((100, 100), {"patience": 3, "augment": {"flip": True}}, ("none", True, 3, 9)),
+        ((100_000, 100_000), {}, ("none", True, None, 0)),
+    ],
+)
+def test_the_recipe_guards_against_what_the_dataset_risks(counts, asked, expected):
+    spec = complete(TrainingSpec.model_validate(asked), photos(*counts))
+    assert (spec.class_weights, spec.keep_best, spec.patience, spec.augment.shift) == expected
 
 
 @pytest.mark.parametrize("count", [1, 10, 200_000])
