@@ -1,6 +1,7 @@
 """Finds the files that the user's paths stand for."""
 
 import os
+import stat
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
@@ -29,14 +30,17 @@ def as_list(paths: AnyPath | Iterable[AnyPath]) -> list[str]:
 def walk(path: str, above: tuple[str, ...] = ()) -> Iterator[LocalFile]:
     """The file, or all in the folder but hidden and system ones, in order. Follows links."""
     try:
-        if os.path.isfile(path):
+        status = os.stat(path)
+        if stat.S_ISREG(status.st_mode):
             readable = os.access(path, os.R_OK)
-            yield LocalFile(path, os.path.getsize(path), None if readable else "permission denied")
-        elif not os.path.isdir(path):
-            yield LocalFile(path, 0, "a broken link, or not an ordinary file")
+            yield LocalFile(path, status.st_size, None if readable else "permission denied")
+        elif not stat.S_ISDIR(status.st_mode):
+            yield LocalFile(path, 0, "not an ordinary file")
         elif (real := os.path.realpath(path)) not in above:
             for name in sorted(os.listdir(path)):
                 if not name.startswith(".") and name.lower() not in SYSTEM_NAMES:
                     yield from walk(os.path.join(path, name), (*above, real))
+    except FileNotFoundError:
+        yield LocalFile(path, 0, "a link to nothing")
     except OSError as error:
         yield LocalFile(path, 0, str(error.strerror).lower())

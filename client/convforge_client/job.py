@@ -119,6 +119,7 @@ class Job:
         self.started_at = _time(data["started_at"])
         self.finished_at = _time(data["finished_at"])
         self.spec: Json = data["spec"]
+        self.dataset_name: str = data["dataset_name"]
         self.blocks: list[Json] = data["blocks"]
         self.image: dict[str, int] = data["image"]
         self.progress = Progress.from_json(data["progress"])

@@ -18,7 +18,6 @@ class Multipart:
         self, files: Sequence[tuple[str, LocalFile]], fields: Mapping[str, object] | None = None
     ) -> None:
         """Each file comes after the name to send it under. Fields that are None are left out."""
-        self._files = files
         self._boundary = secrets.token_hex(16)
         self._opening = b"".join(
             self._heading(f'name="{name}"') + _encode(f"{value}\r\n")
@@ -26,7 +25,8 @@ class Multipart:
             if value is not None
         )
         self._closing = _encode(f"--{self._boundary}--\r\n")
-        parts = sum(len(self._file_heading(name)) + file.size + 2 for name, file in files)
+        self._files = [(self._file_heading(name), file) for name, file in files]
+        parts = sum(len(heading) + file.size + 2 for heading, file in self._files)
         self.size = len(self._opening) + parts + len(self._closing)
         self.headers = {
             "Content-Type": f"multipart/form-data; boundary={self._boundary}",
@@ -45,8 +45,8 @@ class Multipart:
                 on_sent(sent)
 
     def _pieces(self) -> Iterator[bytes]:
-        for name, file in self._files:
-            yield self._file_heading(name)
+        for heading, file in self._files:
+            yield heading
             left = file.size
             with open(file.path, "rb", buffering=0) as source:
                 while (piece := source.read(min(left + 1, CHUNK_BYTES))) and len(piece) <= left:

@@ -6,7 +6,7 @@ from fastapi import FastAPI
 
 from convforge_server import VERSION
 from convforge_server.guard import Guard
-from convforge_server.predictions import Predictions
+from convforge_server.predictions import Predictors
 from convforge_server.problems import Problem, documented, handle_problems
 from convforge_server.routes import datasets, jobs, presets, system, trained
 from convforge_server.services import Services
@@ -34,7 +34,7 @@ def create_app(services: Services, streams: Streams) -> FastAPI:
     )
     app.state.services = services
     app.state.streams = streams
-    app.state.predictions = Predictions(services.files)
+    app.state.predictors = Predictors(services)
     app.add_middleware(Guard, upload_bytes=services.settings.limits.upload_bytes)
     handle_problems(app)
     for routes in (jobs, trained, datasets, presets, system):

@@ -21,6 +21,7 @@ MEDIA_TYPE = "multipart/form-data"
 FILES = "files"
 MAX_FIELD_BYTES = 1024
 BATCH_BYTES = 2**20  # handed to a thread at once
+_STRAY_BYTE = re.compile("[\udc80-\udcff]")
 _ESCAPED = re.compile("%(22|0A|0D)")  # as HTML escapes a file's name
 
 
@@ -82,8 +83,7 @@ class Form:
     def _end_header(self) -> None:
         if self._header.lower() == b"content-disposition":
             _, options = parse_options_header(bytes(self._value))
-            self._field = options.get(b"name", b"").decode(errors="backslashreplace")
-            name = options.get(b"filename", b"").decode(errors="backslashreplace")
+            self._field, name = (_text(options.get(key, b"")) for key in (b"name", b"filename"))
             self._file = _ESCAPED.sub(lambda match: chr(int(match[1], 16)), name)
         self._header.clear()
         self._value.clear()
@@ -119,7 +119,7 @@ class Form:
             name = self._file.encode()
             self._sha256.update(name + len(name).to_bytes(8) + self._size.to_bytes(8))
         elif self._text:  # a browser sends an input that was left empty
-            self.fields[self._field] = self._text.decode(errors="replace")
+            self.fields[self._field] = _text(bytes(self._text))
 
 
 def documented_form(fields: dict[str, str]) -> dict[str, Any]:
@@ -145,6 +145,12 @@ async def _gather(chunks: AsyncIterator[bytes], patience_seconds: float) -> byte
         message = f"Nothing arrived for {patience_seconds:g} s, so the request was given up."
         raise StalledError("upload_stalled", message) from error
     return bytes(batch)
+
+
+def _text(raw: bytes) -> str:
+    """A byte that is not UTF-8 is spelled `%E9`, so that different names stay different."""
+    text = raw.decode(errors="surrogateescape")
+    return _STRAY_BYTE.sub(lambda match: f"%{ord(match[0]) & 0xFF:02X}", text)
 
 
 def _invalid(message: str, field: str = FILES) -> InvalidError:

@@ -61,6 +61,7 @@ class NewJob:
     request_sha256: str
     spec: JobSpec  # completed
     blocks: Collection[Block]
+    dataset_name: str
     image: Shape
     steps: int
 
@@ -94,6 +95,7 @@ class Jobs:
             "spec": spec.model_dump(),
             "dataset_id": None if spec.dataset in NAMED else spec.dataset,
             "parent_id": spec.parent,
+            "dataset_name": job.dataset_name,
             "image": job.image._asdict(),
             "blocks": [block.model_dump() for block in job.blocks],
             "progress": Progress(epoch=0, epochs=spec.epochs, step=0, steps=job.steps).model_dump(),

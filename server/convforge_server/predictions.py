@@ -5,42 +5,52 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import lru_cache
 from itertools import groupby
-from typing import IO
+from typing import IO, TypeVar
 
 from convforge_engine.checkpoint import TrainedModel
 from convforge_engine.prediction import Predictor
-from convforge_server.files import Files
 from convforge_server.records import Prediction
+from convforge_server.services import Services
 from convforge_server.upload import Part
 
 MODELS_KEPT = 8
 THREADS = 8  # of their own, so that no number of predictions holds up events or uploads
-BATCH_BYTES = 2**26  # of encoded images in memory at once
+BATCH_BYTES = 2**26  # of a request's files in memory at once
+MAX_FILES = 10_000
+MAX_PROBABILITIES = 4_000_000  # in one answer
+
+Answer = TypeVar("Answer")
 
 
-class Predictions:
-    def __init__(self, files: Files) -> None:
+class Predictors:
+    def __init__(self, services: Services) -> None:
         @lru_cache(MODELS_KEPT)  # a stored model never changes
-        def predictor(model_file: str) -> Predictor:
-            return Predictor(TrainedModel.from_safetensors(files.read(model_file)))
+        def load(model_file: str) -> Predictor:
+            return Predictor(TrainedModel.from_safetensors(services.files.read(model_file)))
 
-        self._predictor = predictor
+        self._load = load
+        self._queries = services.queries
         self._threads = ThreadPoolExecutor(THREADS)
 
-    async def in_turn(self, work: Callable[[], str]) -> str:
+    async def of(self, job_id: str) -> Predictor:
+        return await self.in_turn(lambda: self._load(self._queries.model_file(job_id)))
+
+    async def in_turn(self, work: Callable[[], Answer]) -> Answer:
         return await asyncio.wrap_future(self._threads.submit(work))
 
-    def predict(self, model_file: str, spool: IO[bytes], parts: Sequence[Part]) -> list[Prediction]:
-        predictor = self._predictor(model_file)
-        outcomes = (each for batch in _batches(spool, parts) for each in predictor.predict(batch))
-        return [
-            Prediction(file=part.name, error=str(outcome))
-            if isinstance(outcome, Exception)
-            else Prediction(
-                file=part.name, label=outcome.label, probabilities=outcome.probabilities
-            )
-            for part, outcome in zip(parts, outcomes, strict=True)
-        ]
+
+def max_files(predictor: Predictor) -> int:
+    return min(MAX_FILES, MAX_PROBABILITIES // len(predictor.model.classes))
+
+
+def classify(predictor: Predictor, spool: IO[bytes], parts: Sequence[Part]) -> list[Prediction]:
+    outcomes = (each for batch in _batches(spool, parts) for each in predictor.predict(batch))
+    return [
+        Prediction(file=part.name, error=str(outcome))
+        if isinstance(outcome, Exception)
+        else Prediction(file=part.name, **vars(outcome))
+        for part, outcome in zip(parts, outcomes, strict=True)
+    ]
 
 
 def _batches(spool: IO[bytes], parts: Sequence[Part]) -> Iterator[list[bytes]]:

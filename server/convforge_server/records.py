@@ -14,7 +14,6 @@ from convforge_engine.spec import Block, TrainingSpec
 LOCAL_OWNER = "local"  # everyone on loopback
 MAX_PRIORITY = 1000
 MAX_NAME = 200
-MAX_PREDICT_FILES = 10_000
 
 Status = Literal["queued", "running", "succeeded", "failed", "cancelled"]
 EventKind = Literal["status", "progress", "epoch"]
@@ -127,6 +126,7 @@ class Job(Record):
     finished_at: datetime | None
     spec: JobSpec
     """Every default filled in. Posting it again repeats the job."""
+    dataset_name: str
     blocks: list[Block]
     """The network that `spec.model` stood for when the job was submitted."""
     image: Image

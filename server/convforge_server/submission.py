@@ -7,7 +7,6 @@ from sqlalchemy.exc import IntegrityError
 
 from convforge_engine import presets
 from convforge_engine.checkpoint import TrainedModel
-from convforge_engine.data.dataset import DatasetInfo
 from convforge_engine.data.named import NAMED
 from convforge_engine.errors import InvalidSpecError
 from convforge_server.errors import InvalidError, NotFoundError, RefusalError
@@ -15,6 +14,7 @@ from convforge_server.jobs import NewJob
 from convforge_server.records import LOCAL_OWNER, Job, JobSpec
 from convforge_server.services import Services
 from convforge_server.store.database import Row
+from convforge_server.store.dataset_queries import Trainable
 
 
 def submit(services: Services, request: JobSpec, idempotency_key: str | None) -> Job:
@@ -47,7 +47,7 @@ def _earlier(services: Services, idempotency_key: str | None, request_sha256: st
 def _complete(
     services: Services, request: JobSpec, idempotency_key: str | None, request_sha256: str
 ) -> NewJob:
-    dataset_id, dataset = _find_dataset(services, request.dataset)
+    dataset_id, name, dataset = _find_dataset(services, request.dataset)
     parent = _find_parent(services, request.parent) if request.parent else None
     try:
         spec = presets.complete(request, dataset, parent)
@@ -57,12 +57,14 @@ def _complete(
     spec = spec.model_copy(update={"dataset": dataset_id, "type": device_type})
     blocks = presets.network_of(spec, dataset).blocks
     steps = presets.total_steps(spec, dataset)
-    return NewJob(LOCAL_OWNER, idempotency_key, request_sha256, spec, blocks, dataset.image, steps)
+    return NewJob(
+        LOCAL_OWNER, idempotency_key, request_sha256, spec, blocks, name, dataset.image, steps
+    )
 
 
-def _find_dataset(services: Services, key: str) -> tuple[str, DatasetInfo]:
+def _find_dataset(services: Services, key: str) -> Trainable:
     try:
-        return services.dataset_queries.info(key)
+        return services.dataset_queries.trainable(key)
     except NotFoundError as error:
         message = f"{error} Choose from: {', '.join(NAMED)}; or upload your own."
         raise InvalidError("unknown_dataset", message, "dataset") from error

@@ -4,6 +4,7 @@ import csv
 import json
 import os
 import re
+import sys
 
 import pytest
 
@@ -63,6 +64,14 @@ def test_links_are_followed_and_what_cannot_be_sent_is_reported(client, tmp_path
     dataset = client.upload(linked)
     assert dataset.class_counts == {"blue": 12, "green": 12, "red": 12}
     assert [each.file for each in dataset.skipped] == ["red/gone.png", "red/pipe.png"]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="other systems refuse such names")
+def test_classes_stay_apart_when_their_names_are_not_utf_8(client, tmp_path):
+    written(tmp_path, photos())
+    for label, name in (("blue", b"caf\xe8"), ("red", b"caf\xe9")):
+        (tmp_path / label).rename(tmp_path / os.fsdecode(name))
+    assert client.upload(tmp_path).class_counts == {"caf%E8": 12, "caf%E9": 12, "green": 12}
 
 
 def test_several_paths_keep_the_folders_that_tell_them_apart(client, tmp_path):

@@ -167,6 +167,19 @@ def test_an_abandoned_upload_leaves_nothing(strict, stalls):
     assert not (strict.data_dir / "server.log").exists()
 
 
+@pytest.mark.skipif(not psutil.LINUX, reason="limits another process's files")
+def test_an_upload_that_cannot_be_written_is_refused_and_leaves_nothing(server, http):
+    api = psutil.Process(server.process.pid)
+    soft, hard = api.rlimit(psutil.RLIMIT_FSIZE)
+    api.rlimit(psutil.RLIMIT_FSIZE, (2 * 10**7, hard))
+    try:
+        response = http.post("/datasets", files=parts({"big.zip": bytes(3 * 10**7)}))
+    finally:
+        api.rlimit(psutil.RLIMIT_FSIZE, (soft, hard))
+    assert problem(response, 507)["code"] == "storage_failed"
+    assert server.dataset_files() == []
+
+
 def test_a_waiting_upload_says_why_and_can_be_deleted(strict):
     dataset = strict.http.post("/datasets", files=parts(photos())).json()
     assert "convforge-server worker --type dataset" in dataset["progress"]["waiting"]

@@ -2,8 +2,9 @@
 
 import sys
 import time
+from collections.abc import Callable
 from dataclasses import asdict
-from typing import Any, get_args
+from typing import Any, TypeVar, get_args
 
 import click
 
@@ -15,6 +16,8 @@ from convforge_client.client import Client
 from convforge_client.errors import ApiError, ConvforgeError
 from convforge_client.job import Job
 from convforge_client.records import Json, Status
+
+Item = TypeVar("Item")
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"]})
@@ -155,16 +158,14 @@ def cancel(job_id: str, as_json: bool, local: bool) -> None:
 def delete(key: str, local: bool) -> None:
     """Remove a finished job and its model, or an uploaded dataset."""
     with options.connect(local) as client:
-        try:
-            client.job(key).delete()
-            say(f"Deleted job {key}.")
-        except ApiError as error:
-            if error.status != 404:
-                raise
-            if not any(key in (each.id, each.name) for each in client.datasets()):
-                raise ConvforgeError(f"There is no job or dataset {key!r}.") from error
-            client.delete_dataset(key)
-            say(f"Deleted dataset {key}.")
+        if job := _unless_missing(client.job, key):
+            job.delete()
+            say(f"Deleted job {job.id}.")
+        elif dataset := _unless_missing(client.dataset, key):
+            client.delete_dataset(dataset.id)
+            say(f"Deleted dataset {dataset.id} ({dataset.name}).")
+        else:
+            raise ConvforgeError(f"There is no job or dataset {key!r}.")
 
 
 @app.command()
@@ -195,6 +196,15 @@ def workers(as_json: bool, local: bool) -> None:
         views.print_workers(found)
         if no_gpu:
             say(no_gpu, "yellow")
+
+
+def _unless_missing(fetch: Callable[[str], Item], key: str) -> Item | None:
+    try:
+        return fetch(key)
+    except ApiError as error:
+        if error.status != 404:
+            raise
+        return None
 
 
 def _upload_path(client: Client, request: Json, *, quietly: bool) -> None:

@@ -14,7 +14,7 @@ EPOCH_ROW = "{:>5}  {:>10}  {:>10}  {:>7}  {:>8}"
 def print_heading(job: Job) -> None:
     spec = job.spec
     say(
-        f"Job {job.id}: {_model_name(job)} on {spec['dataset']}, {job.type.upper()}, "
+        f"Job {job.id}: {_model_name(job)} on {job.dataset_name}, {job.type.upper()}, "
         f"{spec['epochs']} epoch{'s' * (spec['epochs'] > 1)}, seed {spec['seed']}",
         "bold",
     )
@@ -58,9 +58,11 @@ def time_spent(result: Result) -> str:
 def print_job(job: Job) -> None:
     print_heading(job)
     shown = ("dataset", "type", "model", "epochs", "seed", "name")
+    spec_dataset = job.spec["dataset"]
     facts = {
         "name": job.spec["name"],
         "status": plain(_status(job), STATUS_STYLES.get(job.status, "")),
+        "dataset": spec_dataset if spec_dataset != job.dataset_name else None,
         "waiting": job.progress.waiting,
         "error": job.error and f"{job.error.message} ({job.error.code})",
         "attempt": job.attempt if job.attempt > 1 else None,
@@ -85,7 +87,7 @@ def print_jobs(jobs: Sequence[Job]) -> None:
             job.id,
             plain(_status(job), STATUS_STYLES.get(job.status, "")),
             job.type,
-            job.spec["dataset"],
+            job.dataset_name,
             _model_name(job),
             f"{(job.result or job.history[-1]).accuracy:.2%}" if job.history else None,
             duration(sum(epoch.seconds for epoch in job.history)) if job.history else None,

@@ -6,7 +6,7 @@ from typing import Annotated, Protocol, TypeVar
 
 from fastapi import Depends, Query, Request
 
-from convforge_server.predictions import Predictions
+from convforge_server.predictions import Predictors
 from convforge_server.records import Page
 from convforge_server.services import Services
 from convforge_server.streams import Streams
@@ -43,9 +43,9 @@ async def _streams(request: Request) -> Streams:
     return streams
 
 
-async def _predictions(request: Request) -> Predictions:
-    predictions: Predictions = request.app.state.predictions
-    return predictions
+async def _predictors(request: Request) -> Predictors:
+    predictors: Predictors = request.app.state.predictors
+    return predictors
 
 
 async def _paging(
@@ -57,5 +57,5 @@ async def _paging(
 
 UseServices = Annotated[Services, Depends(_services)]
 UseStreams = Annotated[Streams, Depends(_streams)]
-UsePredictions = Annotated[Predictions, Depends(_predictions)]
+UsePredictors = Annotated[Predictors, Depends(_predictors)]
 UsePaging = Annotated[Paging, Depends(_paging)]

@@ -1,6 +1,5 @@
 """Use the model of a job that has succeeded: its report, predictions and export."""
 
-import asyncio
 import tempfile
 from typing import Annotated
 
@@ -10,10 +9,11 @@ from convforge_engine.export import Format, export
 from convforge_engine.report import Report
 from convforge_server.errors import InvalidError
 from convforge_server.forms import FILES, Form, documented_form
+from convforge_server.predictions import classify, max_files
 from convforge_server.problems import MAX_FIELD_ERRORS
-from convforge_server.records import MAX_PREDICT_FILES, Page, Prediction
+from convforge_server.records import Page, Prediction
 from convforge_server.routes.downloads import Download, attachment
-from convforge_server.routes.parameters import UsePredictions, UseServices
+from convforge_server.routes.parameters import UsePredictors, UseServices
 
 router = APIRouter(prefix="/jobs/{job_id}", tags=["trained models"])
 
@@ -31,7 +31,7 @@ async def predict(
     job_id: str,
     request: Request,
     services: UseServices,
-    predictions: UsePredictions,
+    predictors: UsePredictors,
     skip_unreadable: Annotated[
         bool, Query(description="Give an unreadable file an `error`, and answer for the rest.")
     ] = False,
@@ -39,18 +39,18 @@ async def predict(
     """Classifies each image, in the order sent. It needs no GPU, and waits for no job."""
 
     def answer() -> str:
-        data = predictions.predict(model_file, spool, form.parts)
+        data = classify(predictor, spool, form.parts)
         unreadable = [f"{each.file} ({each.error})" for each in data if each.error]
         if unreadable and not skip_unreadable:
             raise InvalidError("unreadable_image", _cannot_read(unreadable), FILES)
         return Page[Prediction](data=data, has_more=False).model_dump_json()
 
-    model_file = await asyncio.to_thread(services.queries.model_file, job_id)
+    predictor = await predictors.of(job_id)
     folder = str(services.settings.data_dir)
     with tempfile.SpooledTemporaryFile(IN_MEMORY_BYTES, dir=folder) as spool:
-        form = Form(spool, set(), MAX_PREDICT_FILES)
+        form = Form(spool, set(), max_files(predictor))
         await form.read(request, services.settings.upload_timeout_seconds)
-        return Response(await predictions.in_turn(answer), media_type="application/json")
+        return Response(await predictors.in_turn(answer), media_type="application/json")
 
 
 @router.get("/model", response_class=Download)

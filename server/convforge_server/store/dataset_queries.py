@@ -1,5 +1,7 @@
 """Reads datasets, built in and uploaded. `convforge_server.datasets` alone writes them."""
 
+from typing import NamedTuple
+
 import sqlalchemy as sa
 
 from convforge_engine.data.dataset import DatasetInfo
@@ -20,6 +22,12 @@ _BY_ID_OR_NAME = (
 )
 
 
+class Trainable(NamedTuple):
+    id: str
+    name: str
+    info: DatasetInfo
+
+
 class DatasetQueries:
     def __init__(self, database: sa.Engine, workers: Workers) -> None:
         self._database = database
@@ -38,12 +46,11 @@ class DatasetQueries:
             raise ConflictError("dataset_not_ready", f"Dataset {row.id} {state}")
         return row
 
-    def info(self, key: str) -> tuple[str, DatasetInfo]:
-        """The id and the facts of a dataset that can be trained on."""
+    def trainable(self, key: str) -> Trainable:
         if key in NAMED:
-            return key, NAMED[key]
+            return Trainable(key, key, NAMED[key])
         row = self.ready_row(key)
-        return row.id, Summary.model_validate(row.summary).info
+        return Trainable(row.id, row.name, Summary.model_validate(row.summary).info)
 
     def get(self, key: str) -> Dataset:
         return _built_in(key) if key in NAMED else self.describe(self.row(key))

@@ -45,6 +45,7 @@ jobs = sa.Table(
     sa.Column("result", sa.JSON),
     sa.Column("error", sa.JSON),
     sa.Column("model_file", sa.String),
+    sa.Column("dataset_name", sa.String, nullable=False),
     sa.Column("image", sa.JSON, nullable=False),
     # These keep a job from being queued on an upload or a parent that has just been deleted.
     sa.Column("dataset_id", sa.String, sa.ForeignKey("datasets.id", ondelete="SET NULL")),

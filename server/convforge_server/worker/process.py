@@ -75,7 +75,8 @@ def _training(services: Services, device_type: DeviceType, orders: Orders) -> _S
     newest = services.queries.newest(device_type)
     if newest and newest.status == "succeeded":
         with suppress(DatasetError):
-            _ = datasets.get(newest.spec["dataset"]).normalisation
+            dataset = datasets.get(newest.spec["dataset"])
+            _ = dataset.normalisation, [split.digests for split in dataset.splits.values()]
     device = opening.result()
     runner = Runner(services, orders.worker_id, device, datasets)
 

@@ -51,7 +51,7 @@ class Runner:
                     setup = {"setup_seconds": event.result.setup_seconds + load_seconds}
                     result = Result(**vars(event.result) | setup, build=VERSION)
                     model, report = event.model.to_safetensors(), event.report.model_dump_json()
-                    self._jobs.succeed(attempt, reporter.progress, result, model, report)
+                    self._jobs.succeed(attempt, reporter.final_progress, result, model, report)
                 elif not reporter.report(event):
                     return
 
@@ -65,6 +65,7 @@ class _Reporter:
         self._attempt = attempt
         self._known_epochs = known_epochs  # an earlier attempt recorded these, and they repeat
         self._written_at = -math.inf
+        self.final_progress = progress  # should the latest epoch be the last
 
     def report(self, event: training.Progress | training.Epoch) -> bool:
         """Returns whether the job should go on."""
@@ -73,6 +74,9 @@ class _Reporter:
             self.progress = Progress.model_validate(event)
         else:
             self.progress = self._progress_after(event)
+            self.final_progress = self.progress.model_copy(
+                update={"epoch": event.epoch, "seconds_left": 0.0}
+            )
             if event.epoch > self._known_epochs:
                 epoch = Epoch(**vars(event), finished_at=datetime.now(UTC))
         if epoch is None and time.monotonic() - self._written_at < PROGRESS_SECONDS:

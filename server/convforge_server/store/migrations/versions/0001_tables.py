@@ -46,6 +46,7 @@ def upgrade() -> None:
         sa.Column("result", sa.JSON),
         sa.Column("error", sa.JSON),
         sa.Column("model_file", sa.String),
+        sa.Column("dataset_name", sa.String, nullable=False),
         sa.Column("image", sa.JSON, nullable=False),
         sa.Column("dataset_id", sa.String, sa.ForeignKey("datasets.id", ondelete="SET NULL")),
         sa.Column("parent_id", sa.String, sa.ForeignKey("jobs.id", ondelete="SET NULL")),
