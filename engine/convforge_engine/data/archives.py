@@ -74,8 +74,8 @@ class _Unpacker:
         self._upload.check_count(self._count)
         self._upload.progress("unpacking", self._count)
 
-    def _chunks(self, stream: IO[bytes]) -> Iterator[bytes]:
-        while chunk := stream.read(CHUNK_BYTES):
+    def _chunks(self, stream: IO[bytes], size: int = CHUNK_BYTES) -> Iterator[bytes]:
+        while chunk := stream.read(size):
             self._upload.progress("unpacking", self._count)
             yield chunk
 
@@ -131,7 +131,11 @@ class _Unpacker:
             info, member = place
             try:
                 with zipped.open(info) as stream:
-                    self._spool.fill(member, self._chunks(stream))
+                    size = CHUNK_BYTES
+                    if info.compress_type > zipfile.ZIP_DEFLATED:
+                        # With these methods zipfile unpacks all it reads, however large that gets.
+                        size = stream.MIN_READ_SIZE = 128  # type: ignore[attr-defined]
+                    self._spool.fill(member, self._chunks(stream, size))
             except NotImplementedError as error:
                 raise UploadError(
                     f"{member.name} is zipped by a method that cannot be read here, such as "

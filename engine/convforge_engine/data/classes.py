@@ -16,7 +16,8 @@ def check_labels(labels: Counter[str], upload: Upload) -> None:
     if len(labels) == 1:
         raise UploadError(
             f"Every usable image has the class {listed(labels)}. A classifier needs at least two "
-            "classes: a folder for each, or a table with a column named label."
+            "classes: a folder for each, or a table with a column named label. "
+            f"{upload.account()}".strip()
         )
     if len(labels) > upload.limits.classes:
         raise LimitError(
@@ -43,7 +44,9 @@ def number_classes(labels: list[str], upload: Upload) -> tuple[list[str], NDArra
         upload.notes.append(
             f"Labels that differ only in letter case were joined: {listed(merged)}."
         )
-    check_labels(Counter(map(names.__getitem__, labels)), upload)
+    check_labels(counts := Counter(map(names.__getitem__, labels)), upload)
+    if lone := [name for name, count in counts.items() if count == 1]:
+        upload.notes.append(f"These classes have only one image, and may be typos: {listed(lone)}.")
     classes = sorted(spellings.values(), key=natural_order)
     places = {name: at for at, name in enumerate(classes)}
     return classes, np.array([places[names[label]] for label in labels], np.int32)

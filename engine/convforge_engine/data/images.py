@@ -156,6 +156,8 @@ def _orientation(image: Image.Image) -> int:
 
 def _original(image: Image.Image) -> Original:
     grey = image.mode.partition(";")[0] in _GREY_MODES
+    if image.format == "PNG" and image.mode == "RGBA":  # as which Pillow opens deep grey with alpha
+        grey = any(tile.args == "LA;16B" for tile in getattr(image, "tile", ()))
     if image.mode in ("P", "PA") and image.palette:
         colours = image.palette.palette
         step = len(image.palette.rawmode or image.palette.mode)

@@ -79,5 +79,4 @@ def _follow_parent() -> None:
             os._exit(1)
 
     signal.signal(signal.SIGINT, signal.SIG_IGN)
-    os.nice(5)  # behind the API, and a training job's host thread
     threading.Thread(target=watch, daemon=True).start()

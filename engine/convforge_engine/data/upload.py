@@ -58,9 +58,14 @@ class Upload:
             except Exception as error:
                 raise Interrupted from error
 
-    def nothing_usable(self) -> UploadError:
+    def account(self) -> str:
+        """What has been left out so far, for a refusal that it may explain."""
         first = [f"{skipped.file}: {skipped.reason}." for skipped in self.skipped[:3]]
-        return UploadError(" ".join(["The upload has no readable image with a label.", *first, *self.notes]))
+        return " ".join([*first, *self.notes[:3]])
+
+    def nothing_usable(self) -> UploadError:
+        message = f"The upload has no readable image with a label. {self.account()}"
+        return UploadError(message.strip())
 
     def check_count(self, count: int) -> None:
         if count > self.limits.files:

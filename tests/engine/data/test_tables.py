@@ -87,6 +87,14 @@ def test_missing_images_and_unlabelled_ones_are_named(upload):
     assert summary.examples == 10
 
 
+def test_a_missing_image_is_not_replaced_by_a_namesake(upload):
+    files = photos("a", "b")
+    rows = table([name, name[0]] for name in files)
+    del files["b/1.png"]
+    summary, _ = upload(files | {"t.csv": rows})
+    assert [each.file for each in summary.skipped] == ["b/1.png"]
+
+
 def test_one_hot_columns_are_classes(upload):
     rows = [[f"{at:03}.png", at % 2, 1 - at % 2] for at in range(12)]
     _, dataset = upload(FILES | {"_classes.csv": table([["filename", "odd", "even"], *rows])})
@@ -120,8 +128,10 @@ def test_a_table_that_gives_no_labels_leaves_class_folders_in_charge(upload):
         (table([*LABEL_ROWS[:-1], ["011.png", "tea", "hot"]]), "more cells than its header"),
         (table([["id", "a", "b"], *([n, n % 2, n % 3] for n in range(12))]), "which column"),
         (table([["id", "label"], *([n, n + 0.5] for n in range(12))]), "measurements"),
+        (table(LABEL_ROWS).replace(b",tea", b',"tea', 1), "quotation mark"),
+        (table(LABEL_ROWS).replace(b"0", b"x"), r"No row of t\.csv"),
     ],
-    ids=range(5),
+    ids=range(7),
 )
 def test_an_unclear_labels_table_is_refused_with_the_cause(upload, content, cause):
     with pytest.raises(UploadError, match=cause):
@@ -144,6 +154,16 @@ def test_unnamed_labels_are_found_at_either_end(upload, header, place):
 def test_colour_rows_are_read_in_the_order_that_makes_pictures(upload, axes):
     rows = np.insert(COLOUR.transpose(axes).reshape(12, -1), 0, NUMBERS, axis=1)
     assert contents(upload({"t.csv": table(rows)})[1]) == labelled(COLOUR, NUMBERS)
+
+
+def test_a_table_from_numpy_has_whole_labels(upload):
+    np.savetxt(file := io.BytesIO(), np.insert(GREY.reshape(12, -1), 0, NUMBERS, axis=1))
+    assert contents(upload({"t.txt": file.getvalue()})[1]) == labelled(GREY, NUMBERS)
+
+
+def test_pixel_columns_are_ordered_by_their_numbers(upload):
+    rows = zip(*sorted(zip(*PIXEL_ROWS, strict=True)), strict=True)
+    assert contents(upload({"t.csv": table(rows)})[1]) == labelled(GREY, NAMES)
 
 
 def test_fractions_may_have_decimal_commas(upload):

@@ -11,7 +11,8 @@ from convforge_engine.data.dataset import SplitName
 from convforge_engine.data.members import Member
 from convforge_engine.data.naming import clean_text
 
-_NO_LABEL = {"", "nan", "NaN", "NA", "N/A", "n/a", "#N/A", "null", "NULL", "?"}
+_NO_LABEL = re.compile(r"|nan|NaN|-?inf|NA|#?N/A|n/a|null|NULL|\?|#[A-Z/0]+[!?]")
+_DECIMAL = re.compile(r"-?\d{1,15}([.,]0+|([.,]\d+)?[eE]\+0\d)")  # as 3.0, or NumPy's 3.000e+00
 
 
 class ImageFile(NamedTuple):
@@ -33,6 +34,8 @@ def label_text(value: object) -> str | None:
     """A cell or an array's item as a class name: 3.0 is 3, and a blank is no label."""
     text = value.decode(errors="replace") if isinstance(value, bytes) else str(value)
     text = clean_text(text.strip())
-    if value is None or text in _NO_LABEL:
+    if value is None or _NO_LABEL.fullmatch(text):
         return None
-    return whole[1] if (whole := re.fullmatch(r"(-?\d+)[.,]0+", text)) else text
+    if _DECIMAL.fullmatch(text) and (number := float(text.replace(",", "."))).is_integer():
+        return str(int(number))
+    return text

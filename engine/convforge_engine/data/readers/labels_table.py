@@ -1,16 +1,20 @@
 """Images with a table that names each one and gives its label."""
 
-import re
-from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections import Counter
+from collections.abc import Iterator
 from itertools import islice, takewhile, zip_longest
 
 from convforge_engine.data.dataset import SplitName
-from convforge_engine.data.kinds import is_image_suffix
 from convforge_engine.data.members import Member
-from convforge_engine.data.naming import clean_path, listed, split_mentioned, split_named, words
+from convforge_engine.data.naming import listed, split_mentioned, words
 from convforge_engine.data.readers import tables
 from convforge_engine.data.readers.examples import ImageFile, label_text
+from convforge_engine.data.readers.image_index import (
+    ImageIndex,
+    choose_image,
+    folder_split,
+    without_suffix,
+)
 from convforge_engine.data.readers.tables import Row
 from convforge_engine.data.upload import Upload, UploadError
 
@@ -20,34 +24,13 @@ MAX_COLUMNS = 50  # searched for file names
 _FILE_WORDS = {"file", "filename", "filepath", "path", "image", "img", "name", "photo", "id"}
 
 
-class ImageIndex:
-    """Finds the images that a cell may mean, with or without folders, suffix or leading zeros."""
-
-    def __init__(self, images: list[Member]) -> None:
-        self._by_end: dict[str, list[Member]] = defaultdict(list)
-        for image in images:
-            for key in self._keys(image.name):
-                self._by_end[key].append(image)
-
-    def find(self, cell: str) -> list[Member]:
-        return next(filter(None, map(self._by_end.get, self._keys(clean_path(cell.strip())))), [])
-
-    @staticmethod
-    def _keys(name: str) -> list[str]:
-        *folders, base = name.casefold().rsplit("/", 2)
-        stem = re.sub(r"^0*(\d+)(\.0)?$", r"\1", _stem(base))
-        return [f"{folders[-1]}/{stem}", stem] if folders else [stem]
-
-
-def _stem(name: str) -> str:
-    stem, dot, suffix = name.rpartition(".")
-    return stem if dot and is_image_suffix(suffix.lower()) else name
-
-
 def read_labels_table(table: Member, index: ImageIndex, upload: Upload) -> list[ImageFile]:
     """Nothing, if the table is about something else."""
     remaining = tables.rows(table)
-    sample = list(islice(remaining, SAMPLE_ROWS))
+    try:
+        sample = list(islice(remaining, SAMPLE_ROWS))
+    except UploadError as error:
+        raise tables.NoLabelsError(error) from error
     file_column = _file_column(sample, index)
     if file_column is None:
         return []
@@ -58,30 +41,28 @@ def read_labels_table(table: Member, index: ImageIndex, upload: Upload) -> list[
     if split_column is not None and not any(split_mentioned(_cell(r, split_column)) for r in body):
         split_column = None
     labels = _labels(table, header, body, {file_column, split_column})
-    table_split = split_mentioned(table.base) or _folder_split(table)
+    table_split = split_mentioned(table.base) or folder_split(table.name)
     found = []
     for row, label in zip(body, labels, strict=True):
         name = _cell(row, file_column)
         if not name or row == header:
             continue
         split = None if split_column is None else _row_split(table, _cell(row, split_column))
-        image = _choose(table, name, index.find(name), split or table_split)
+        # A row's split may pick images from another split's folder.
+        matches = index.find(name, split or table_split) or (index.find(name) if split else [])
+        image = choose_image(table, name, matches, split or table_split)
         if image is None:
             upload.skip(
                 tables.check_text(table.name, name), f"{table.base} lists it, but it is missing"
             )
         elif label is not None:
-            split = split or split_mentioned(table.base) or _folder_split(image) or "train"
+            split = split or split_mentioned(table.base) or folder_split(image.name) or "train"
             found.append(ImageFile(image, tables.check_text(table.name, label), split))
     return found
 
 
 def _cell(row: Row, column: int) -> str:
     return row[column].strip() if column < len(row) else ""
-
-
-def _folder_split(member: Member) -> SplitName | None:
-    return next(filter(None, map(split_named, reversed(member.folders))), None)
 
 
 def _row_split(table: Member, cell: str) -> SplitName | None:
@@ -112,7 +93,7 @@ def _header_and_body(sample: list[Row], column: int, index: ImageIndex) -> tuple
     headings = [
         at
         for at, row in enumerate(above)
-        if _stem(name := _cell(row, column)) == name and not below & set(row)
+        if without_suffix(name := _cell(row, column)) == name and not below & set(row)
     ]
     named = [at for at in headings if _filled(above[at]) > 1 and tables.label_columns(above[at])]
     if candidates := named or [at for at in headings if _filled(above[at]) >= max(2, width - 1)]:
@@ -164,36 +145,3 @@ def _one_hot(
                 "An image can have only one label."
             )
         yield names[0] if names else None
-
-
-def _choose(
-    table: Member, cell: str, images: list[Member], split: SplitName | None
-) -> Member | None:
-    """Of several matches: the closest in spelling, then in the row's split, then by the table."""
-    if len(images) < 2:
-        return images[0] if images else None
-    wanted = clean_path(cell).split("/")
-
-    def rank(image: Member) -> tuple[int, ...]:
-        return (
-            _shared(wanted[-2::-1], image.folders[::-1]),
-            split is not None and _folder_split(image) == split,
-            _shared(table.folders, image.folders),
-            wanted[-1] in (image.base, _stem(image.base)),
-            wanted[-1].casefold() == image.base.casefold(),
-            image.folders == (*table.folders, *wanted[:-1]),
-        )
-
-    first, second, *_ = sorted(images, key=rank, reverse=True)
-    if rank(first) == rank(second):
-        raise UploadError(
-            f"{cell!r} in {table.name} could be {first.name} or {second.name}. "
-            "Give each file's folder and suffix in the table."
-        )
-    return first
-
-
-def _shared(first: Sequence[str], second: Sequence[str]) -> int:
-    """How many parts two paths start with in common."""
-    pairs = zip(first, second, strict=False)
-    return len(list(takewhile(lambda pair: pair[0].casefold() == pair[1].casefold(), pairs)))

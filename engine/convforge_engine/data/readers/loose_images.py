@@ -7,7 +7,8 @@ from convforge_engine.data.members import Member
 from convforge_engine.data.naming import listed
 from convforge_engine.data.readers.examples import ImageFile
 from convforge_engine.data.readers.folders import read_folders
-from convforge_engine.data.readers.labels_table import ImageIndex, read_labels_table
+from convforge_engine.data.readers.image_index import ImageIndex
+from convforge_engine.data.readers.labels_table import read_labels_table
 from convforge_engine.data.readers.tables import NoLabelsError
 from convforge_engine.data.upload import Upload, UploadError
 
@@ -43,6 +44,11 @@ def _by_tables_or_folders(
             raise
         upload.notes.append(f"The folders give the classes. {error}")
         return by_folder
+    if not by_table and len(classes) < 2 and tables:
+        upload.notes.append(
+            f"No row of {listed(table.name for table in tables)} both names one of the images, "
+            f"such as {images[0].name}, and gives it a label."
+        )
     same_classes = bool(classes & {file.label for file in by_table})
     if not by_table or (
         len(classes) > 1 and not same_classes and 2 * len(by_table) < len(by_folder)

@@ -92,8 +92,9 @@ def _labels(shard: Member, table: Any, image_column: str) -> list[str | None]:
             f"{shard.name} has a list of labels for each image. It can have only one."
         )
     texts = [label_text(value) for value in column.to_pylist()]
-    if columns[0] not in classes:
-        return texts
+    if columns[0] not in classes:  # -1 means no label, except as the opposite of 1
+        signs = "0" not in texts and ("1" in texts or split_mentioned(shard.name) != "test")
+        return texts if signs else [None if text == "-1" else text for text in texts]
     names = {str(at): label_text(name) or str(name) for at, name in enumerate(classes[columns[0]])}
     if unknown := set(texts) - names.keys() - set(names.values()) - {None, "-1"}:
         raise UploadError(

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from convforge_engine.data.members import Member, Spool
-from convforge_engine.data.naming import split_mentioned
+from convforge_engine.data.naming import natural_order, split_mentioned
 from convforge_engine.data.readers import tables
 from convforge_engine.data.readers.examples import ImageArray, label_text
 from convforge_engine.data.readers.layout import as_images, square_side
@@ -106,7 +106,8 @@ def _header_and_body(table: Member) -> tuple[Row, int, Iterator[Row]]:
     counting = [cell.strip() for cell in sample[start] if _NUMBER.fullmatch(cell)]
     if any(counting == [str(n + first) for n in range(len(counting))] for first in (0, 1)):
         start += 1
-    header = next((row for row in reversed(sample[:start]) if 2 * _width(row) > width), [])
+    wide = [row for row in reversed(sample[:start]) if 2 * _width(row) > width]
+    header = max(wide, key=lambda row: len(set(row)), default=[])  # not a row of units
     return header, _width(header) or width, chain(sample[start:], remaining)
 
 
@@ -116,6 +117,8 @@ def _named_columns(table: Member, header: Row) -> _Columns:
     patterns = [re.sub(r"\d+", "#", key) for key in keys]
     counts = Counter(pattern for pattern in patterns if "#" in pattern)
     pixels = [at for at, pattern in enumerate(patterns) if counts[pattern] >= MIN_PIXELS]
+    if len({patterns[at] for at in pixels}) == 1:  # some tools sort pixel10 before pixel2
+        pixels.sort(key=lambda at: natural_order(header[at].strip()))
     named = tables.label_columns(header)
     split = next((at for at, key in enumerate(keys) if key in tables.SPLIT_NAMES), None)
     rest = [at for at, key in enumerate(keys) if key not in _ID_NAMES and at != split]
@@ -124,7 +127,7 @@ def _named_columns(table: Member, header: Row) -> _Columns:
     if len(labels) > 1 or len(pixels) < MIN_PIXELS:
         raise tables.no_label_column(table.name, [header[at] for at in labels] or header)
     if not labels and not square_side(len(pixels)) and square_side(len(pixels) - 1):
-        label = _label_end(table, pixels[0], pixels[-1])
+        label = _label_end(table, min(pixels), max(pixels))
         return _Columns([at for at in pixels if at != label], label, split)
     return _Columns(pixels, labels[0] if labels else None, split, _stated_size(header, pixels))
 

@@ -13,7 +13,7 @@ from convforge_engine.data.upload import UploadError, reading
 Row = list[str]
 
 _DELIMITERS = "\t;|, "  # the comma and the space also occur inside the cells of the others
-_MAX_LINE = 2**25  # characters
+_MAX_LINE = 2**23  # characters
 _LABEL_NAMES = (  # the first group that a table has a column from decides
     {"label", "labels", "labelname", "finelabel", "class", "classname", "classlabel"},
     {"category", "categoryname", "target", "y", "classes", "classid", "labelid", "categoryid"},
@@ -23,7 +23,7 @@ SPLIT_NAMES = {"split", "set", "subset", "usage", "partition", "dataset", "datas
 
 
 class NoLabelsError(UploadError):
-    """It is not clear which column holds the labels."""
+    """No labels can be taken from a table. That is no fault if they come from elsewhere."""
 
 
 def column_key(name: str) -> str:
@@ -49,6 +49,11 @@ def check_text(file: str, cell: str) -> str:
         raise UploadError(
             f"{file} is not in the UTF-8 encoding, so {cell[:80]!r} cannot be read. "
             "Save it as CSV UTF-8."
+        )
+    if "\n" in cell:
+        raise UploadError(
+            f"A cell of {file} runs over several lines: {cell[:80]!r}. Close its quotation mark, "
+            "or remove the line break."
         )
     return cell
 
