@@ -121,6 +121,23 @@ def test_a_table_that_gives_no_labels_leaves_class_folders_in_charge(upload):
 
 
 @pytest.mark.parametrize(
+    ("folders", "labels", "counts"),
+    [
+        (["cat", "dog"], ["cat", "cat"], {"cat": 6, "dog": 6}),
+        (["cat", "dog"], ["x", "y"] * 2, {"cat": 6, "dog": 6}),
+        (["images_1", "images_2"], ["x", "y"] * 2, {"x": 2, "y": 2}),
+        (["0", "1"], [0, 1] * 4, {"0": 4, "1": 4}),
+    ],
+)
+def test_folders_label_what_a_table_leaves_only_if_they_are_classes(
+    upload, folders, labels, counts
+):
+    files = photos(*folders, each=6)
+    rows = [["file", "label"], *zip(files, labels, strict=False)]
+    assert upload(files | {"t.csv": table(rows)})[0].class_counts == counts
+
+
+@pytest.mark.parametrize(
     ("content", "cause"),
     [
         (table([*LABEL_ROWS, ["000.png", "tea"]]), "000.png has two labels"),

@@ -1,5 +1,6 @@
 """Labels image files by the tables that come with them, or else by their folders."""
 
+import re
 from collections import Counter
 from dataclasses import replace
 
@@ -16,48 +17,49 @@ from convforge_engine.data.upload import Upload, UploadError
 def read_loose_images(
     images: list[Member], tables: list[Member], upload: Upload
 ) -> list[ImageFile]:
-    by_folder: list[ImageFile] = []
     try:
         by_folder = read_folders(images)
-    except UploadError:
+    except UploadError as error:
         if not (found := _by_tables(images, tables, upload)):
-            raise
+            raise UploadError(f"{error} {upload.account()}".strip()) from error
     else:
-        found = _by_tables_or_folders(images, tables, by_folder, upload)
+        if _look_like_classes({file.label for file in by_folder}):
+            found = _by_folders_or_tables(by_folder, images, tables, upload)
+        else:
+            found = _by_tables(images, tables, upload) or by_folder
     _report_unlabelled(images, found, upload)
     return sorted(found, key=lambda file: file.member.name)
 
 
-def _by_tables_or_folders(
-    images: list[Member], tables: list[Member], by_folder: list[ImageFile], upload: Upload
+def _look_like_classes(folders: set[str]) -> bool:
+    """Not `images` alone, nor `images_1` beside `images_2`."""
+    return len({re.sub(r"(?<=\D)\d+$", "", name) for name in folders}) > 1
+
+
+def _by_folders_or_tables(
+    by_folder: list[ImageFile], images: list[Member], tables: list[Member], upload: Upload
 ) -> list[ImageFile]:
-    classes = {file.label for file in by_folder}
+    """Both where they agree. Otherwise the tables, if they label most of the images."""
     trial = replace(upload, skipped=[], notes=[])
     try:
         by_table = _by_tables(images, tables, trial)
-    except NoLabelsError as error:
-        # Perhaps a list of sizes or sources, unless the folders are no classes either.
-        if (
-            len(classes) < 2
-            or len({"".join(filter(str.isalpha, name)) for name in classes} - {""}) == 1
-        ):
-            raise
+    except NoLabelsError as error:  # perhaps a list of sizes or sources
         upload.notes.append(f"The folders give the classes. {error}")
         return by_folder
-    if not by_table and len(classes) < 2 and tables:
+    if not by_table:
+        return by_folder
+    labels = {file.member: file.label for file in by_table}
+    agree = all(labels.get(file.member, file.label) == file.label for file in by_folder)
+    agree &= not {file.label for file in by_folder}.isdisjoint(labels.values())
+    if not agree and 2 * len(by_table) < len(by_folder):
         upload.notes.append(
-            f"No row of {listed(table.name for table in tables)} both names one of the images, "
-            f"such as {images[0].name}, and gives it a label."
+            f"The folders give the classes, since {listed(table.name for table in tables)} "
+            f"labels only {len(by_table):,} of the images."
         )
-    same_classes = bool(classes & {file.label for file in by_table})
-    if not by_table or (
-        len(classes) > 1 and not same_classes and 2 * len(by_table) < len(by_folder)
-    ):
         return by_folder
     upload.skipped += trial.skipped
     upload.notes += trial.notes
-    labelled = {file.member for file in by_table}
-    return by_table + [file for file in by_folder if same_classes and file.member not in labelled]
+    return by_table + [file for file in by_folder if agree and file.member not in labels]
 
 
 def _by_tables(images: list[Member], tables: list[Member], upload: Upload) -> list[ImageFile]:
@@ -89,6 +91,11 @@ def _by_tables(images: list[Member], tables: list[Member], upload: Upload) -> li
     upload.notes += [f"A table was not used. {error}" for error in unclear]
     if used:
         upload.notes.append(f"The labels come from {listed(used)}.")
+    else:
+        upload.notes.append(
+            f"No row of {listed(table.name for table in tables)} both names one of the images, "
+            f"such as {images[0].name}, and gives it a label."
+        )
     return list(found.values())
 
 
