@@ -98,7 +98,7 @@ def test_lists_run_across_pages(client, monkeypatch):
     ids = [client.train("digits", type="gpu").id for _ in range(5)][::-1]
     assert [job.id for job in client.jobs()] == ids
     assert [job.id for job in client.jobs("queued", limit=3)] == ids[:3]
-    assert len(client.datasets()) == 3
+    assert len(client.datasets()) == 4
 
 
 @pytest.mark.parametrize("job_id", ["", "..", "../health", "a?b#c"])

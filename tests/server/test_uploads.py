@@ -52,14 +52,13 @@ def test_the_same_upload_is_stored_once_and_outlasts_its_twin(server, http, clie
 
     with ThreadPoolExecutor() as pool:
         [first] = {each["id"] for each in pool.map(send, ["one"] * 4)}
-    stored = server.dataset_files()
     renamed, reordered = send("two"), send("three", -1)
-    assert server.dataset_files() == stored
+    until(lambda: len(server.dataset_files()) == 1)
     client.delete_dataset(first)
     client.delete_dataset(reordered["id"])
     assert client.train("two", **QUICK).wait().split_size == renamed["splits"]["validation"]
     client.delete_dataset("two")
-    assert server.dataset_files() == []
+    until(lambda: not server.dataset_files())
 
 
 def test_a_name_stands_for_its_latest_upload(client, tmp_path):
@@ -177,7 +176,7 @@ def test_an_upload_that_cannot_be_written_is_refused_and_leaves_nothing(server, 
     finally:
         api.rlimit(psutil.RLIMIT_FSIZE, (soft, hard))
     assert problem(response, 507)["code"] == "storage_failed"
-    assert server.dataset_files() == []
+    until(lambda: not server.dataset_files())
 
 
 def test_a_waiting_upload_says_why_and_can_be_deleted(strict):

@@ -128,7 +128,8 @@ class Supervisor:
                 orders = child.orders
                 self._children[index] = self._spawn(orders.type, orders.gpu_index, child)
                 self._release(child.id, lost=child.process.returncode != -signal.SIGTERM)
-        for worker_id in self._workers.silent():
+        # Our own may seem silent, if clearing away a large upload has just taken long.
+        for worker_id in set(self._workers.silent()) - set(statuses):
             self._release(worker_id, lost=True)
 
     def _note_end(self, child: _Child, *, was_ready: bool) -> None:
