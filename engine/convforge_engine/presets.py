@@ -3,10 +3,13 @@
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from convforge_engine.data.dataset import DatasetInfo
-from convforge_engine.defaults import default_model, default_recipe
+from convforge_engine import defaults
+from convforge_engine.checkpoint import TrainedModel
+from convforge_engine.data.dataset import DatasetInfo, Shape
+from convforge_engine.data.holdout import default_fraction
 from convforge_engine.errors import InvalidSpecError
 from convforge_engine.network import Network, build_network
+from convforge_engine.schedule import Schedule
 from convforge_engine.spec import Block, Conv, Dense, Optimizer, PresetName, TrainingSpec
 
 Spec = TypeVar("Spec", bound=TrainingSpec)
@@ -44,24 +47,84 @@ PRESETS: dict[PresetName, Preset] = {
 SGD = Optimizer(name="sgd", learning_rate=0.1, momentum=0.9, weight_decay=0.0)
 
 
-def complete(spec: Spec, dataset: DatasetInfo) -> Spec:
+def complete(spec: Spec, dataset: DatasetInfo, parent: TrainedModel | None = None) -> Spec:
     """The spec with every field set. Completing it again changes nothing.
 
     Raises `InvalidSpecError` if it cannot be trained on this dataset.
     """
-    model = default_model(dataset.image) if spec.model is None else spec.model
+    model = spec.model
+    if model is None:
+        model = list(parent.network.blocks) if parent else defaults.model(dataset.image)
+    if parent:
+        _check_parent(parent, PRESETS[model].blocks if isinstance(model, str) else model, dataset)
     network = network_of(spec.model_copy(update={"model": model}), dataset)
     if isinstance(spec.model, str):
         recipe = PRESETS[spec.model].recipe
     else:
-        recipe = default_recipe(network, dataset.splits["train"])
+        recipe = defaults.recipe(network, dataset.splits["train"])
+    if parent:
+        recipe = recipe | {"optimizer": {"learning_rate": defaults.CONTINUED_LEARNING_RATE}}
     asked = spec.model_dump(exclude_unset=True)
     optimizer = SGD.model_dump() if spec.optimizer.name == "sgd" else recipe.get("optimizer", {})
-    fields = recipe | asked | {"model": model, "seed": spec.seed}
+    augment = {"shift": defaults.shift(dataset) if spec.model is None else 0}
+    fields: dict[str, Any] = recipe | asked | {"model": model, "seed": spec.seed}
+    fields.setdefault("class_weights", "balanced" if defaults.is_uneven(dataset) else "none")
+    fields["augment"] = augment | asked.get("augment", {})
+    fields |= _choice_of_epoch(spec, dataset, fields.get("epochs", spec.epochs))
     fields["optimizer"] = optimizer | asked.get("optimizer", {})
     completed = spec.model_validate(spec.model_validate(fields).model_dump())
     network.check_batch_size(completed.batch_size)
     return completed
+
+
+def _choice_of_epoch(spec: TrainingSpec, dataset: DatasetInfo, epochs: int) -> dict[str, Any]:
+    """Only a validation split chooses, and no images are taken from training unless asked for."""
+    fraction, has_validation = spec.validation_fraction, "validation" in dataset.splits
+    if fraction and has_validation and not dataset.held_out:
+        raise InvalidSpecError(
+            "validation_fraction", "This dataset came with a validation split. Leave this out."
+        )
+    validation_count = _split_sizes(dataset, fraction)[1]
+    is_preset = isinstance(spec.model, str)
+    by_default = not is_preset and defaults.keep_best(dataset, validation_count)
+    keep_best, patience = spec.keep_best, spec.patience
+    if "keep_best" not in spec.model_fields_set:
+        keep_best = by_default or patience is not None
+    if "patience" not in spec.model_fields_set and by_default and keep_best:
+        patience = None if "epochs" in spec.model_fields_set else defaults.patience(epochs)
+    if (keep_best or patience) and not (has_validation or fraction):
+        fraction = default_fraction(dataset.splits["train"])
+    return {"keep_best": keep_best, "patience": patience, "validation_fraction": fraction}
+
+
+def _check_parent(parent: TrainedModel, blocks: list[Block], dataset: DatasetInfo) -> None:
+    def in_words(image: Shape) -> str:
+        return f"{image.width}x{image.height} {'grey' if image.channels == 1 else 'colour'}"
+
+    if parent.network.image != dataset.image:
+        raise InvalidSpecError(
+            "parent",
+            f"The parent takes {in_words(parent.network.image)} images, and this dataset's are "
+            f"{in_words(dataset.image)}. Upload them in the parent's size, or leave it out.",
+        )
+    if tuple(blocks) != parent.network.blocks:
+        raise InvalidSpecError(
+            "model", "A job has its parent's network, and this is another. Leave the model out."
+        )
+
+
+def total_steps(spec: TrainingSpec, dataset: DatasetInfo) -> int:
+    """For a completed spec. An estimate where the job holds images out."""
+    return Schedule(spec, _split_sizes(dataset, spec.validation_fraction)[0]).total_steps
+
+
+def _split_sizes(dataset: DatasetInfo, fraction: float | None) -> tuple[int, int]:
+    """About how many training and validation images a job has."""
+    train, validation = dataset.splits["train"], dataset.splits.get("validation", 0)
+    if not fraction:
+        return train, validation
+    held = int((train + validation) * fraction)
+    return train + validation - held, held
 
 
 def network_of(spec: TrainingSpec, dataset: DatasetInfo) -> Network:

@@ -6,6 +6,7 @@ from typing import Annotated, Literal
 from pydantic import BaseModel, ConfigDict, Discriminator, Field, Tag
 
 MAX_BLOCKS = 32
+MAX_SHIFT = 64
 MAX_SEED = 2**32 - 1
 
 
@@ -74,7 +75,7 @@ class Optimizer(Strict):
 class Augment(Strict):
     """Random changes to each training image, drawn anew every time it is used."""
 
-    shift: int = Field(default=0, ge=0, le=64)
+    shift: int = Field(default=0, ge=0, le=MAX_SHIFT)
     """Move by up to this many pixels along each axis, repeating the edge."""
     flip: bool = False
     """Mirror half of the images left to right."""
@@ -96,3 +97,11 @@ class TrainingSpec(Strict):
     """How the learning rate falls to zero after the warm-up."""
     label_smoothing: float = Field(default=0.1, ge=0, lt=1)
     augment: Augment = Augment()
+    class_weights: Literal["balanced", "none"] = "none"
+    """`balanced` makes each class count alike in the loss. Left out, it is on for uneven ones."""
+    keep_best: bool = False
+    """Keep the epoch with the lowest class-balanced validation loss, rather than the last."""
+    patience: int | None = Field(default=None, ge=1, le=10_000)
+    """Stop after this many epochs in a row without a lower class-balanced validation loss."""
+    validation_fraction: float | None = Field(default=None, gt=0, le=0.9)
+    """The share of the training images to hold out, unless the files give a validation split."""

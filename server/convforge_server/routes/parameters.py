@@ -6,6 +6,7 @@ from typing import Annotated, Protocol, TypeVar
 
 from fastapi import Depends, Query, Request
 
+from convforge_server.predictions import Predictors
 from convforge_server.records import Page
 from convforge_server.services import Services
 from convforge_server.streams import Streams
@@ -42,6 +43,11 @@ async def _streams(request: Request) -> Streams:
     return streams
 
 
+async def _predictors(request: Request) -> Predictors:
+    predictors: Predictors = request.app.state.predictors
+    return predictors
+
+
 async def _paging(
     after: Annotated[str | None, Query(description="The last id of the page before.")] = None,
     limit: Annotated[int, Query(ge=1, le=1000)] = 100,
@@ -51,4 +57,5 @@ async def _paging(
 
 UseServices = Annotated[Services, Depends(_services)]
 UseStreams = Annotated[Streams, Depends(_streams)]
+UsePredictors = Annotated[Predictors, Depends(_predictors)]
 UsePaging = Annotated[Paging, Depends(_paging)]
