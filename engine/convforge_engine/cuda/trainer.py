@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from convforge_engine.backend import ADAM_EPSILON, Evaluation, State, StepsDone
+from convforge_engine.backend import ADAM_EPSILON, Evaluation, State, StepsDone, class_weights
 from convforge_engine.cuda.geometry import divide_up
 from convforge_engine.cuda.graphs import Graphs
 from convforge_engine.cuda.layout import ParameterLayout
@@ -53,7 +53,7 @@ class Trainer:
             "second_moment": runtime.allocate(4 * layout.count),
             "weights": runtime.allocate(2 * layout.count),
             "recipe": self._constant(_recipe(spec)),
-            "class_weights": self._constant(np.ones(network.classes, np.float32)),
+            "class_weights": self._constant(class_weights(spec, dataset)),
             "channels": self._constant(np.stack([1 / deviation, -mean / deviation], axis=1)),
         }
         self.training = Graphs(

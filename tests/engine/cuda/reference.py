@@ -6,6 +6,7 @@ Comparing whole passes would need loose tolerances, as fp16 rounding flips near-
 import numpy as np
 from numpy.testing import assert_array_equal
 
+from convforge_engine.backend import class_weights
 from convforge_engine.cpu import operations
 from convforge_engine.cpu.inputs import augmented, normalised
 from convforge_engine.cpu.optimizers import update
@@ -131,6 +132,8 @@ class StepCheck:
             logits = self.at_output("output", last)
         smoothing = self.case.spec.label_smoothing
         losses, gradient = cross_entropy(logits[:, 0, 0], self.labels, smoothing)
+        weights = class_weights(self.case.spec, self.case.dataset)[self.labels]
+        losses, gradient = losses * weights, gradient * weights[:, None]
         assert_close(loss, losses.mean(), "loss", rounding=0)
         assert_close(self.at_output("gradient", last)[:, 0, 0], gradient, "loss gradient")
 

@@ -36,6 +36,7 @@ def fixed_case(blocks, image, classes, batch_size):
 def check_step(device, case, tiling_seed=None):
     tiler = Tiler(device.target, device.cache)
     if tiling_seed is not None:
+        case = case.with_spec(class_weights="balanced")
         tiler = AnyTiling(device.target, device.cache, random.Random(tiling_seed))
     with device.job() as job:
         trainer = Trainer(job, tiler, case.network, case.spec, case.dataset)
