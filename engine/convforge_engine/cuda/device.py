@@ -61,7 +61,7 @@ def _cuda_errors() -> Iterator[None]:
     try:
         yield
     except (runtime.CUDARuntimeError, cupy.cuda.driver.CUDADriverError) as error:
-        if error.status == runtime.errorMemoryAllocation:  # the driver uses the same number
+        if error.status == int(driver.CUresult.CUDA_ERROR_OUT_OF_MEMORY):  # the same in both
             raise MemoryError from error
         raise GpuFaultError(f"CUDA reported {error}.") from error
 
