@@ -35,7 +35,8 @@ def kernels_of(target, network, batch_size, adamw=True):
 
 
 @pytest.mark.parametrize("target", TARGETS, ids=lambda target: target.architecture)
-def test_every_kernel_compiles_cleanly(target):
+def test_every_kernel_compiles_cleanly(target, monkeypatch):
+    monkeypatch.setenv("CUDA_CACHE_DISABLE", "1")  # a cached kernel comes with no report
     compiler = pytest.importorskip("convforge_engine.cuda.compiler")
     paper = build_network(PRESETS["paper"].blocks, Shape(28, 28, 1), 10)
     odd = build_network([Dense(units=70, dropout=0.2)], Shape(90, 70, 3), 300)
@@ -44,7 +45,7 @@ def test_every_kernel_compiles_cleanly(target):
     assert {kernel.name for kernel in kernels} == files
 
     def report(kernel):
-        return compiler.compile_kernel(kernel, target.architecture, "-Xptxas=-v", "--no-cache")[1]
+        return compiler.compile_kernel(kernel, target.architecture, "-Xptxas=-v")[1]
 
     with ThreadPoolExecutor() as pool:
         for log in pool.map(report, kernels):

@@ -79,9 +79,9 @@ __device__ inline void start_feature_copy(Shared& shared, const Vector* features
   const int image = 8 * blockIdx.x + walk.own.c;
   walk.each([&](int, Point step) {
     const int group = walk.own.d + step.d;
-    start_copy(&shared.features[walk.own.c + step.c][group],
-               features + (image + step.c) * GROUPS + group,
-               image + step.c < Loss::images && group < GROUPS);
+    start_copy<true>(&shared.features[walk.own.c + step.c][group],
+                     features + (image + step.c) * GROUPS + group,
+                     image + step.c < Loss::images && group < GROUPS);
   });
 }
 

@@ -214,6 +214,7 @@ __device__ inline void convolve(const Operands& operands, Finish finish) {
   loader.aim(role.worker, chunk_group(0));
   // The first layer follows the update, so its input is ready early; the others' weights are.
   if constexpr (Order::first) {
+    forget_cached_memory();
     loader.fetch(patch_at(0));
     follow_earlier_kernels();
   }

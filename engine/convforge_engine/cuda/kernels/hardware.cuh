@@ -16,6 +16,11 @@ __device__ inline void let_next_kernel_start() {
   if constexpr (Target::capability >= 90) asm volatile("griddepcontrol.launch_dependents;");
 }
 
+// Waiting empties this multiprocessor's cache. To read through it any earlier, empty it first.
+__device__ inline void forget_cached_memory() {
+  if constexpr (Target::capability >= 90) asm volatile("fence.acquire.gpu;" ::: "memory");
+}
+
 // Reads past this multiprocessor's cache, which may be stale until the kernel has waited.
 template <class T>
 __device__ inline T load_fresh(const T* source) {
@@ -39,16 +44,26 @@ __device__ inline unsigned shared_address(const Vector* pointer) {
 }
 
 // Starts a copy to shared memory. If the source is not `present`, zeros are written instead.
+//
+// SCATTERED is for neighbouring sources whose targets lie apart. Such copies go through this
+// multiprocessor's cache, as they would otherwise ask L2 for the same sector more than once.
+template <bool SCATTERED>
 __device__ inline void start_copy(Vector* target, const Vector* source, bool present) {
-  if constexpr (Target::capability >= 80) {
-    asm volatile(
-        "{ .reg .pred absent; setp.eq.u32 absent, %2, 0;"
-        "cp.async.cg.shared.global [%0], [%1], 16, absent; }" ::"r"(shared_address(target)),
-        "l"(source), "r"(static_cast<unsigned>(present))
-        : "memory");
-  } else {
+#define START_COPY(cache)                                                             \
+  asm volatile(                                                                       \
+      "{ .reg .pred absent; setp.eq.u32 absent, %2, 0;"                               \
+      "cp.async." cache ".shared.global [%0], [%1], 16, absent; }"                    \
+      :                                                                               \
+      : "r"(shared_address(target)), "l"(source), "r"(static_cast<unsigned>(present)) \
+      : "memory")
+  if constexpr (Target::capability < 80) {
     *target = present ? *source : Vector{};
+  } else if constexpr (SCATTERED) {
+    START_COPY("ca");
+  } else {
+    START_COPY("cg");
   }
+#undef START_COPY
 }
 
 __device__ inline void wait_for_copies() {

@@ -120,7 +120,7 @@ class PatchLoader {
       const bool present = map_holds<Map>(
           {pixel.image + step.a, pixel.row + step.c, pixel.column + step.d}, group + step.b);
       if constexpr (POOL == 1) {
-        start_copy(patch + offset(step, 0, 0), map + index + distance, present);
+        start_copy<true>(patch + offset(step, 0, 0), map + index + distance, present);
       } else {
         gradients[turn] = present ? load_fresh(map + index + distance) : Vector{};
         winners[turn] = present ? load_fresh(places + index + distance) : Places{};

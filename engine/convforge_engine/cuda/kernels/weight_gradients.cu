@@ -64,6 +64,7 @@ class WeightGradient {
       gradients.aim(tile, block_filters);
     };
     aim(worker);
+    forget_cached_memory();
     inputs.fetch(shared_memory);  // from the forward pass, so it needs no waiting for
     wait_for_earlier_kernels();
     gradients.fetch(shared_memory + InputPatch::vectors);

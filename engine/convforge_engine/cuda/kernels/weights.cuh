@@ -25,8 +25,8 @@ __device__ inline void start_weight_copy(Vector* staged, const Vector* weights, 
   walk.each([&](int, Point step) {
     const bool present = !Weights::overhang || (filters < Weights::filter_groups - step.a &&
                                                 channels < Weights::channel_groups - step.c);
-    start_copy(target + staged_matrix(step.a, step.b, step.c),
-               source + matrix(step.a, step.b, step.c), present);
+    start_copy<false>(target + staged_matrix(step.a, step.b, step.c),
+                      source + matrix(step.a, step.b, step.c), present);
   });
 }
 
@@ -36,5 +36,5 @@ __device__ inline void start_bias_copy(Vector* staged, const Vector* biases, int
   const int own = thread_index();
   if (own >= 2 * WeightBox::size_a) return;
   const int index = 2 * filter_group + own;
-  start_copy(staged + own, biases + index, wanted && index < 2 * Weights::filter_groups);
+  start_copy<false>(staged + own, biases + index, wanted && index < 2 * Weights::filter_groups);
 }

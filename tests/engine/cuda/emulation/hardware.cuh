@@ -188,6 +188,7 @@ inline unsigned thread_index() {
   return threadIdx.x;
 }
 inline void wait_for_earlier_kernels() {}
+inline void forget_cached_memory() {}
 inline void let_next_kernel_start() {}
 inline unsigned short to_half(float value) {
   return std::bit_cast<unsigned short>(_Float16(value));
@@ -199,6 +200,7 @@ inline HalfPair to_half_pair(float a, float b) {
   return to_half(a) | unsigned(to_half(b)) << 16;
 }
 
+template <bool SCATTERED>
 static void start_copy(Vector* target, const Vector* source, bool present) {
   assert(emulation::in_shared_memory(target));
   emulation::self().copies.emplace_back(target, present ? *source : Vector{});
