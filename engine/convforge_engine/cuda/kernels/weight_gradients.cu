@@ -194,7 +194,7 @@ struct Arguments {
 
 template <int INDEX = LAYER_COUNT - 1>
 __device__ inline void run_own_layer(const Arguments& arguments) {
-  if (blockIdx.x >= Layer<INDEX>::first_block) {
+  if (static_cast<int>(blockIdx.x) >= Layer<INDEX>::first_block) {
     WeightGradient<Layer<INDEX>>().run(arguments.layers[INDEX]);
   } else if constexpr (INDEX > 0) {
     run_own_layer<INDEX - 1>(arguments);
