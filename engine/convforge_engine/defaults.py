@@ -36,12 +36,16 @@ def model(image: Shape) -> PresetName | list[Block]:
     return [*convs, Dense(units=128, dropout=0.2)]
 
 
-def recipe(network: Network, train_count: int) -> dict[str, Any]:
+def recipe(network: Network, dataset: DatasetInfo) -> dict[str, Any]:
     """The fields of a spec that depend on the amount of data."""
+    train_count = dataset.splits["train"]
     wanted = min(train_count / EPOCH_STEPS, BATCH_VALUES / network.largest_map)
     batch_size: int = 2 ** min(max(math.floor(math.log2(wanted)), 4), 7)  # 16 to 128
     batch_size = max(1, min(batch_size, train_count, network.largest_batch))
-    epochs = math.ceil(JOB_STEPS / math.ceil(train_count / batch_size))
+    # A class that many batches lack takes longer to learn.
+    counts = _present(dataset)
+    scarce = is_uneven(dataset) and batch_size * min(counts) < sum(counts)
+    epochs = math.ceil(JOB_STEPS * (2 if scarce else 1) / math.ceil(train_count / batch_size))
     return {"batch_size": batch_size, "epochs": min(max(epochs, 5), 60)}
 
 
@@ -53,8 +57,12 @@ def shift(dataset: DatasetInfo) -> int:
 
 
 def is_uneven(dataset: DatasetInfo) -> bool:
-    counts = [count for count in dataset.class_counts if count]
+    counts = _present(dataset)
     return bool(counts) and max(counts) >= UNEVEN * min(counts)
+
+
+def _present(dataset: DatasetInfo) -> list[int]:
+    return [count for count in dataset.class_counts if count]
 
 
 def keep_best(dataset: DatasetInfo, validation_count: int) -> bool:

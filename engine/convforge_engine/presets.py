@@ -61,7 +61,7 @@ def complete(spec: Spec, dataset: DatasetInfo, parent: TrainedModel | None = Non
     if isinstance(spec.model, str):
         recipe = PRESETS[spec.model].recipe
     else:
-        recipe = defaults.recipe(network, dataset.splits["train"])
+        recipe = defaults.recipe(network, dataset)
     if parent:
         recipe = recipe | {"optimizer": {"learning_rate": defaults.CONTINUED_LEARNING_RATE}}
     asked = spec.model_dump(exclude_unset=True)

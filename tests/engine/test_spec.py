@@ -79,6 +79,8 @@ def test_a_small_dataset_gets_smaller_batches_and_more_epochs(model):
     [
         ((100, 100), {}, ("none", False, None, 9)),
         ((194, 6), {}, ("balanced", True, 30, 9)),
+        ((776, 24), {}, ("balanced", True, 16, 9)),
+        ((600, 200), {}, ("balanced", True, None, 9)),
         ((194, 6), {"epochs": 100}, ("balanced", True, None, 9)),
         ((194, 6), {"keep_best": False}, ("balanced", False, None, 9)),
         ((194, 6), {"model": "paper"}, ("balanced", False, None, 0)),
