@@ -15,7 +15,7 @@ from benchmarks.contenders.pytorch import TorchNetwork  # noqa: E402
 
 pytestmark = pytest.mark.filterwarnings("ignore:Using padding='same'")
 
-CPU = Cpu(threads=2)
+CPUS = {dtype: Cpu(2, dtype) for dtype in (np.float32, np.float64)}
 STEPS = 10
 
 
@@ -74,7 +74,7 @@ class Reference:
 
 
 def trained(case, dtype):
-    with CPU.open(case.network, case.spec, case.dataset) as backend:
+    with CPUS[dtype].open(case.network, case.spec, case.dataset) as backend:
         backend.set_state(State.starting_at(case.state().parameters.astype(dtype)))
         losses = [backend.start_steps(step)().loss for step in np.split(case.steps(STEPS), STEPS)]
         return losses, backend.get_state().parameters, backend.evaluate("test")
@@ -86,7 +86,7 @@ def test_loss_curve_weights_and_evaluation_match(seed, monkeypatch):
         for name, value in ("CHUNK_FLOP", 1), ("ROUND_CHUNKS", 3), ("DENSE_CHUNK_IMAGES", 2):
             monkeypatch.setattr(partition, name, value)
         monkeypatch.setattr(partition, "GRADIENT_PIECE", 500)
-        monkeypatch.setattr(partition, "UPDATE_PIECE", 2000)
+        monkeypatch.setattr(partition, "PIECE_FILTERS", 3)
     case = random_case(seed).with_spec(class_weights="none" if seed % 3 else "balanced")
     reference, test = Reference(case), case.dataset.splits["test"]
     expected = [reference.step(step) for step in case.steps(STEPS)]

@@ -1,6 +1,5 @@
 """The epoch loop, on the CPU back end."""
 
-import threading
 import tracemalloc
 
 import numpy as np
@@ -8,7 +7,7 @@ import pytest
 
 from convforge_engine import training
 from convforge_engine.cpu import partition
-from convforge_engine.cpu.backend import CpuBackend
+from convforge_engine.cpu.bench import Bench
 from convforge_engine.cpu.device import Cpu
 from convforge_engine.data.dataset import Shape
 from convforge_engine.errors import DivergedError, OutOfMemoryError
@@ -87,22 +86,34 @@ def test_divergence_names_the_field_to_lower():
 
 
 def test_lack_of_memory_says_what_to_shrink(monkeypatch):
-    monkeypatch.setattr(CpuBackend, "_train_chunk", lambda *_: np.empty(2**60, np.uint8))
+    monkeypatch.setattr(Bench, "train_chunk", lambda *_: np.empty(2**60, np.uint8))
     with pytest.raises(OutOfMemoryError, match="smaller batch_size"):
         finish(spec())
 
 
-def test_closing_early_ends_the_threads(monkeypatch):
+def test_a_job_closed_early_or_robbed_of_a_helper_leaves_the_next_unharmed(monkeypatch):
     monkeypatch.setattr(partition, "SMALLEST_CHUNK_FLOP", 0)
-    before = set(threading.enumerate())
-    events = train(spec(epochs=10_000), DATASET, CPU)
+    cpu, expected = Cpu(2), finish(spec(), device=Cpu(1)).weights_sha256
+    events = train(spec(epochs=10_000), DATASET, cpu)
     next(event for event in events if isinstance(event, Epoch))
-    started = set(threading.enumerate()) - before
-
     events.close()
+    assert finish(spec(), device=cpu).weights_sha256 == expected
 
-    assert started
-    assert not any(thread.is_alive() for thread in started)
+    events = train(spec(epochs=10_000), DATASET, cpu)
+    next(events)
+    cpu.crew.helpers[0].process.kill()
+    with pytest.raises(OutOfMemoryError):
+        list(events)
+    assert finish(spec(), device=cpu).weights_sha256 == expected
+
+
+def test_a_helper_ends_when_its_pipe_closes(monkeypatch):
+    monkeypatch.setattr(partition, "SMALLEST_CHUNK_FLOP", 0)
+    cpu = Cpu(2)
+    finish(spec(), device=cpu)
+    [helper] = cpu.crew.helpers
+    helper.pipe.close()
+    assert helper.process.wait(timeout=60) == 0
 
 
 def test_large_images_and_batches_need_little_memory():

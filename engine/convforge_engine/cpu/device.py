@@ -2,41 +2,36 @@
 
 import platform
 import re
-from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import AbstractContextManager
 from pathlib import Path
 
 import joblib
-import numpy as np
-from threadpoolctl import ThreadpoolController
+from numpy.typing import DTypeLike
 
 from convforge_engine.backend import Backend
-from convforge_engine.cpu.backend import CpuBackend
+from convforge_engine.cpu.backend import open_backend
+from convforge_engine.cpu.crew import Crew
 from convforge_engine.cpu.partition import ROUND_CHUNKS
-from convforge_engine.cpu.team import Team
 from convforge_engine.data.dataset import Dataset
 from convforge_engine.network import Network
 from convforge_engine.spec import TrainingSpec
 
 
 class Cpu:
-    def __init__(self, threads: int | None = None) -> None:
-        """By default, a thread for each core that this process may use."""
+    def __init__(self, threads: int | None = None, dtype: DTypeLike = "float32") -> None:
+        """Trains one job at a time, by default on each core that this process may use.
+
+        `float64` is for checks that rounding must not disturb.
+        """
         self.threads: int = threads or min(joblib.cpu_count(), ROUND_CHUNKS)
         self.name = f"{_processor()}, {self.threads} thread{'s' if self.threads > 1 else ''}"
-        self._libraries = ThreadpoolController()
-        # Once glibc has freed a block this large, it keeps that much for reuse. Otherwise it hands
-        # each chunk's arrays back to the system, and the page faults slow a step by a sixth.
-        np.empty(30 * 2**20, np.uint8)
+        self._dtype = dtype
+        self.crew = Crew(self.threads)
 
-    @contextmanager
-    def open(self, network: Network, spec: TrainingSpec, dataset: Dataset) -> Iterator[Backend]:
-        # BLAS's own threads would compete with ours, and make sums depend on their number.
-        with (
-            self._libraries.limit(limits=1, user_api="blas"),
-            closing(Team(self.threads)) as team,
-        ):
-            yield CpuBackend(network, spec, dataset, team)
+    def open(
+        self, network: Network, spec: TrainingSpec, dataset: Dataset
+    ) -> AbstractContextManager[Backend]:
+        return open_backend(self.crew, network, spec, dataset, self._dtype)
 
 
 def _processor() -> str:

@@ -7,17 +7,17 @@ a result does not depend on the number of threads.
 import math
 from itertools import pairwise
 
-from convforge_engine.network import Layer, Network
+from convforge_engine.network import Network
 
-CHUNK_FLOP = 400e6  # long enough that a thread seldom needs Python's lock, short enough for caches
+CHUNK_FLOP = 400e6  # long enough to dwarf Python's overhead, short enough for caches
 MANY_CHUNKS = 16  # past this, larger chunks gain more than further threads do
 SMALLEST_CHUNK_FLOP = 30e6  # less is not worth waking a thread for
 DENSE_CHUNK_IMAGES = 64  # a dense layer reads all its weights for each chunk, however small
 CHUNK_VALUES = 2**22  # in one layer's map
 ROUND_CHUNKS = 32
 ROUND_VALUES = 2**26  # that a round's chunks hold until their gradients are summed
-GRADIENT_PIECE = 2**16  # weights
-UPDATE_PIECE = 2**18  # parameters; threads with less would mostly wait for Python's lock
+GRADIENT_PIECE = 2**15  # weights
+PIECE_FILTERS = 32  # fewer would make a poor matrix product
 
 
 def chunks(network: Network, images: int) -> list[slice]:
@@ -43,15 +43,14 @@ def rounds(network: Network, batch_size: int) -> list[list[slice]]:
     return [every[start : start + size] for start in range(0, len(every), size)]
 
 
-def filter_pieces(layer: Layer) -> list[slice]:
-    """Runs of a dense layer's units, whose weight gradient one thread computes."""
-    by_size = math.ceil(layer.filters * layer.fan_in / GRADIENT_PIECE)
-    return evenly(layer.filters, min(by_size, math.ceil(layer.filters / DENSE_CHUNK_IMAGES)))
-
-
-def parameter_pieces(network: Network) -> list[slice]:
-    """Runs of the flat parameters that one thread updates."""
-    return evenly(network.parameter_count, math.ceil(network.parameter_count / UPDATE_PIECE))
+def filter_pieces(network: Network) -> list[tuple[int, slice]]:
+    """Runs of a layer's filters, after its index, whose gradient one thread adds up and applies."""
+    pieces = []
+    for index, layer in enumerate(network.layers):
+        by_size = math.ceil(layer.filters * layer.fan_in / GRADIENT_PIECE)
+        parts = min(by_size, math.ceil(layer.filters / PIECE_FILTERS))
+        pieces += [(index, filters) for filters in evenly(layer.filters, parts)]
+    return pieces
 
 
 def evenly(total: int, parts: int) -> list[slice]:

@@ -1,4 +1,4 @@
-"""Threads that share out short pieces of work."""
+"""Threads that share out short pieces of work, for prediction."""
 
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -29,6 +29,3 @@ class Team:
             if not helper.cancel():
                 outcomes |= helper.result()
         return [outcomes[index] for index in range(len(pieces))]
-
-    def close(self) -> None:
-        self._helpers.shutdown()
