@@ -194,7 +194,8 @@ class ConvolutionTiling(Tiling):
 
     @property
     def weights_start(self) -> Count:
-        return self.patch.vectors * np.minimum(2, self.rounds * self.block_chunks)
+        """Aligned as in device memory, so that each cache line is copied in one piece."""
+        return 8 * divide_up(self.patch.vectors * np.minimum(2, self.rounds * self.block_chunks), 8)
 
     @cached_property
     def biases_start(self) -> Count:
