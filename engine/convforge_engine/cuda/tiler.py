@@ -1,7 +1,8 @@
 """Chooses tilings, and how kernels that run side by side share the multiprocessors."""
 
 import json
-from collections.abc import Sequence
+import math
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple, TypeVar
 
@@ -17,7 +18,7 @@ from convforge_engine.cuda.tiles import ConvolutionTiling, GradientTiling, Tilin
 T = TypeVar("T", bound=Tiling)
 
 LAUNCH_NANOSECONDS = 500  # from one kernel's end until the next goes on
-LAYERS_A_LAUNCH = 8  # more would be slow to compile
+LAYERS_A_LAUNCH = 5  # more would be slow to compile
 SHARES = (1, 2, 3, 4, 6, 8, 10, 12, 14, 16, 18, 20, 22, 24, 28, 33)  # in 33rds of the GPU
 
 
@@ -53,25 +54,33 @@ class Tiler:
         if len(convolutions) > LAYERS_A_LAUNCH:
             half = len(convolutions) // 2
             return self.share_out(convolutions[:half]) + self.share_out(convolutions[half:])
-        options = [self._options(convolution) for convolution in convolutions]
-        in_turn = sum(row[-1].nanoseconds + LAUNCH_NANOSECONDS for row in options)
-        for deadline in sorted(option.nanoseconds for row in options for option in row):
-            timely = [
-                [option for option in row if option.nanoseconds <= deadline] for row in options
-            ]
-            picks = [min(row, key=lambda option: option.multiprocessors) for row in timely if row]
-            busy = sum(option.multiprocessors for option in picks)
-            if all(timely) and busy <= self.target.multiprocessors and deadline < in_turn:
-                return [[option.blank for option in picks]]
-        return [[row[-1].blank] for row in options]
+        whole = self.target.multiprocessors
+        in_turn = [self._option(convolution, whole) for convolution in convolutions]
+        # The slowest layer gets its next share, for as long as there are multiprocessors left.
+        growing = [self._ever_faster(convolution) for convolution in convolutions]
+        picks, best = [next(options) for options in growing], None
+        while sum(pick.multiprocessors for pick in picks) <= whole:
+            best = picks.copy()
+            slowest = max(range(len(picks)), key=lambda index: picks[index].nanoseconds)
+            if (faster := next(growing[slowest], None)) is None:
+                break
+            picks[slowest] = faster
+        serial = sum(option.nanoseconds + LAUNCH_NANOSECONDS for option in in_turn)
+        if best and max(pick.nanoseconds for pick in best) < serial:
+            return [[pick.blank for pick in best]]
+        return [[option.blank] for option in in_turn]
 
-    def _options(self, convolution: Convolution) -> list[_Option]:
-        options = []
+    def _ever_faster(self, convolution: Convolution) -> Iterator[_Option]:
+        fastest = math.inf
         for share in sorted({max(1, self.target.multiprocessors * each // 33) for each in SHARES}):
-            blank = GradientTiling(convolution, replace(self.target, multiprocessors=share))
-            tiling, nanoseconds = self._best(blank)
-            options.append(_Option(nanoseconds, min(tiling.workers * tiling.slices, share), blank))
-        return options
+            if (option := self._option(convolution, share)).nanoseconds < fastest:
+                fastest = option.nanoseconds
+                yield option
+
+    def _option(self, convolution: Convolution, share: int) -> _Option:
+        blank = GradientTiling(convolution, replace(self.target, multiprocessors=share))
+        tiling, nanoseconds = self._best(blank)
+        return _Option(nanoseconds, min(tiling.workers * tiling.slices, share), blank)
 
     def _best(self, blank: T) -> tuple[T, float]:
         def search() -> bytes:
