@@ -14,12 +14,14 @@ QUICK = {"type": "cpu", "model": [{"type": "dense", "units": 16}], "epochs": 3, 
 ENDLESS = QUICK | {"epochs": 10_000, "batch_size": 8}
 CLI = [sys.executable, "-m", "convforge_client"]
 SERVER = [sys.executable, "-m", "convforge_server"]
+OWN_SETTINGS = ("CONVFORGE_", "AWS_", "FSSPEC_", "PG")
 
 
 def environment(**settings):
-    """Ours, less the developer's own settings and any GPU."""
-    inherited = {k: v for k, v in os.environ.items() if not k.startswith("CONVFORGE_")}
-    return inherited | {"CUDA_VISIBLE_DEVICES": ""} | {k: str(v) for k, v in settings.items()}
+    """Ours, less the developer's own settings, cloud keys and any GPU."""
+    inherited = {k: v for k, v in os.environ.items() if not k.startswith(OWN_SETTINGS)}
+    closed = {"CUDA_VISIBLE_DEVICES": "", "AWS_EC2_METADATA_DISABLED": "true"}
+    return inherited | closed | {k: str(v) for k, v in settings.items()}
 
 
 def run(*command, **settings):
@@ -52,7 +54,7 @@ def under_way(job):
 
 
 class LiveServer:
-    def __init__(self, data_dir, command="run", port=0, **settings):
+    def __init__(self, data_dir, command="run", port=0, token=None, **settings):
         self.data_dir = data_dir
         self.process = subprocess.Popen(
             [*SERVER, command, f"--port={port}", f"--data-dir={data_dir}", "--attached"],
@@ -63,8 +65,9 @@ class LiveServer:
         )
         self.url = self.process.stdout.readline().split()[-1]
         self.port = httpx.URL(self.url).port
-        self.client = Client(self.url)
-        self.http = httpx.Client(base_url=self.url, timeout=60, trust_env=False)
+        self.client = Client(self.url, token=token) if token else Client(self.url)
+        headers = {"Authorization": f"Bearer {token}"} if token else {}
+        self.http = httpx.Client(base_url=self.url, headers=headers, timeout=60, trust_env=False)
 
     def __enter__(self):
         return self
