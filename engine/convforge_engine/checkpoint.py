@@ -59,9 +59,7 @@ class TrainedModel:
     def from_safetensors(cls, content: bytes) -> "TrainedModel":
         try:
             tensors = safetensors.numpy.load(content)
-            # The library reads metadata only from a path. The header follows its own length.
-            header = json.loads(content[8 : 8 + int.from_bytes(content[:8], "little")])
-            described = _Description.model_validate_json(header["__metadata__"]["convforge"])
+            described = _Description.model_validate_json(description_of(content))
             network = build_network(described.blocks, described.image, len(described.classes))
             parameters = np.empty(network.parameter_count, np.float32)
             for name, view in _tensors(network, parameters).items():
@@ -72,6 +70,12 @@ class TrainedModel:
                 "The model file is damaged, or this version of convforge did not write it."
             ) from error
         return cls(network, parameters, described.classes, normalisation, tensors.get("trained_on"))
+
+
+def description_of(content: bytes) -> str:
+    """The library reads metadata only from a path. The header follows its own length."""
+    header = json.loads(content[8 : 8 + int.from_bytes(content[:8], "little")])
+    return str(header["__metadata__"]["convforge"])
 
 
 def _tensors(network: Network, parameters: Floats) -> dict[str, Floats]:

@@ -3,9 +3,8 @@
 import hashlib
 import math
 import time
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import numpy as np
 
@@ -14,9 +13,9 @@ from convforge_engine.backend import Backend, Device, Evaluation, State
 from convforge_engine.checkpoint import TrainedModel
 from convforge_engine.data.dataset import Dataset, SplitName
 from convforge_engine.errors import DivergedError, OutOfMemoryError
-from convforge_engine.network import Floats
 from convforge_engine.presets import complete, network_of
 from convforge_engine.report import Report, SplitReport, class_mean, split_report
+from convforge_engine.resumption import Checkpoint, Epoch, Kept, Position
 from convforge_engine.schedule import Schedule
 from convforge_engine.spec import TrainingSpec
 
@@ -30,19 +29,6 @@ class Progress:
     step: int  # finished, over the whole job
     steps: int
     seconds_left: float | None
-
-
-@dataclass(frozen=True)
-class Epoch:
-    epoch: int
-    seconds: float
-    eval_seconds: float
-    steps: int
-    loss: float
-    accuracy: float
-    balanced_accuracy: float
-    balanced_loss: float  # on the scored split, with every class counting alike
-    split: SplitName
 
 
 @dataclass(frozen=True)
@@ -76,16 +62,25 @@ class Finished:
     report: Report
 
 
-Event = Progress | Epoch | Finished
+Event = Progress | Epoch | Checkpoint | Finished
 
 
 def train(
-    spec: TrainingSpec, dataset: Dataset, device: Device, parent: TrainedModel | None = None
+    spec: TrainingSpec,
+    dataset: Dataset,
+    device: Device,
+    parent: TrainedModel | None = None,
+    *,
+    resume: Checkpoint | None = None,
+    checkpoint_due: Callable[[], bool] = lambda: False,
 ) -> Generator[Event, None, None]:
     """Yields `Progress` once set up and about five times a second, each `Epoch`, then `Finished`.
 
     A GPU goes on training while the caller handles an event. Close the generator to stop early.
     With a `parent`, training starts from its weights.
+
+    `checkpoint_due` is asked between slices of steps. If it says so, a `Checkpoint` is yielded.
+    Given as `resume` with the same spec, dataset and parent, that leads to the same weights.
     """
     began = time.perf_counter()
     spec = complete(spec, dataset.info, parent)
@@ -95,11 +90,13 @@ def train(
         trained_on = start.trained_on(dataset, parent)
         copies = start.copies(dataset)
         with device.open(network, spec, dataset) as backend:
-            parameters = start.first_parameters(network, spec.seed, dataset.classes, parent)
-            backend.set_state(State.starting_at(parameters))
+            if resume is None:
+                parameters = start.first_parameters(network, spec.seed, dataset.classes, parent)
+                resume = Checkpoint(Position(), State.starting_at(parameters), kept=None)
+            run = _Run(spec, dataset, backend, device.name, resume)
+            del resume  # as large as three models
             setup_seconds = time.perf_counter() - began
-            run = _Run(spec, dataset, backend)
-            yield from run.epochs()
+            yield from run.epochs(checkpoint_due)
             trained = time.perf_counter()
             kept = run.kept()
             report = _report(dataset, backend, kept, copies)
@@ -120,7 +117,7 @@ def train(
         train_seconds=sum(epoch.seconds for epoch in run.history),
         eval_seconds=sum(e.eval_seconds for e in run.history) + time.perf_counter() - trained,
         setup_seconds=setup_seconds,
-        device=device.name,
+        device=" and ".join(run.devices),
         weights_sha256=hashlib.sha256(kept.parameters.data).hexdigest(),
     )
     model = TrainedModel(
@@ -129,15 +126,7 @@ def train(
     yield Finished(result, model, report)
 
 
-class _Kept(NamedTuple):
-    """An epoch's weights, and what they scored."""
-
-    epoch: int
-    parameters: Floats
-    evaluation: Evaluation
-
-
-def _report(dataset: Dataset, backend: Backend, kept: _Kept, copies: start.Copies) -> Report:
+def _report(dataset: Dataset, backend: Backend, kept: Kept, copies: start.Copies) -> Report:
     """The test split beside a validation split is looked at only now, once nothing can change."""
 
     def on(split: SplitName, evaluation: Evaluation) -> SplitReport:
@@ -155,40 +144,60 @@ class _Run:
 
     evaluation: Evaluation
 
-    def __init__(self, spec: TrainingSpec, dataset: Dataset, backend: Backend) -> None:
+    def __init__(
+        self, spec: TrainingSpec, dataset: Dataset, backend: Backend, device: str, at: Checkpoint
+    ) -> None:
         self.spec = spec
         self.backend = backend
         self.split = dataset.scored_split
         self.labels = dataset.splits[self.split].labels
         self.schedule = Schedule(spec, len(dataset.splits["train"]))
-        self.history: list[Epoch] = []
-        self.best: Epoch | None = None  # stays None where there is no validation split to choose by
-        self._kept: _Kept | None = None
-        self.step = 0
+        self.devices = tuple(dict.fromkeys((*at.position.devices, device)))
+        self.history = list(at.position.history)
+        self.step = at.position.step
+        self.seconds, self.loss = at.position.epoch_seconds, at.position.epoch_loss
         self.step_seconds: float | None = None
+        # Stays None where there is no validation split to choose by.
+        choices = self.history if self.split == "validation" else []
+        self.best = min(choices, key=lambda epoch: epoch.balanced_loss, default=None)
+        self._kept = at.kept
+        backend.set_state(at.state)
 
-    def epochs(self) -> Iterator[Progress | Epoch]:
+    def epochs(self, checkpoint_due: Callable[[], bool]) -> Iterator[Progress | Epoch | Checkpoint]:
         # News waits until the next slice has started, so that reporting it costs a GPU no time.
         news: Progress | Epoch | None = self._progress()
-        for _ in range(self.spec.epochs):
-            end = self.step + self.schedule.epoch_steps
-            seconds = loss = 0.0
-            while self.step < end:
-                count = min(end - self.step, self._slice_steps())
-                wait = self.backend.start_steps(self.schedule.steps(self.step, self.step + count))
+        while not self._is_over():
+            if self.step_seconds and checkpoint_due():
                 if news:
                     yield news
-                done = wait()
-                self.check_finite(done.loss)
-                self.step += count
-                news = self._progress() if self.step_seconds else None
-                self.step_seconds = done.seconds / count
-                seconds += done.seconds
-                loss += done.loss * count / self.schedule.epoch_steps
-            news = self._finish_epoch(seconds, loss)
-            if self.best and news.epoch - self.best.epoch == self.spec.patience:
-                break
+                news = None
+                yield self._checkpoint()
+            end = (len(self.history) + 1) * self.schedule.epoch_steps
+            count = min(end - self.step, self._slice_steps())
+            wait = self.backend.start_steps(self.schedule.steps(self.step, self.step + count))
+            if news:
+                yield news
+            done = wait()
+            self.check_finite(done.loss)
+            self.step += count
+            news = self._progress() if self.step_seconds else None
+            self.step_seconds = done.seconds / count
+            self.seconds += done.seconds
+            self.loss += done.loss * count / self.schedule.epoch_steps
+            if self.step == end:
+                news = self._finish_epoch()
         yield self.history[-1]
+
+    def _is_over(self) -> bool:
+        done = len(self.history)
+        out_of_patience = self.best is not None and done - self.best.epoch == self.spec.patience
+        return done == self.spec.epochs or out_of_patience
+
+    def _checkpoint(self) -> Checkpoint:
+        state = self.backend.get_state()
+        self.check_finite(float(np.abs(state.parameters).max()))
+        position = Position(self.step, tuple(self.history), self.seconds, self.loss, self.devices)
+        return Checkpoint(position, state, self._kept)
 
     def check_finite(self, value: float) -> None:
         if not math.isfinite(value):
@@ -198,13 +207,13 @@ class _Run:
                 f"{self.spec.optimizer.learning_rate:g}."
             )
 
-    def kept(self) -> _Kept:
+    def kept(self) -> Kept:
         kept = self._kept or self._snapshot(len(self.history))
         self.check_finite(float(np.abs(kept.parameters).max()))
         return kept
 
-    def _snapshot(self, epoch: int) -> _Kept:
-        return _Kept(epoch, self.backend.get_state().parameters, self.evaluation)
+    def _snapshot(self, epoch: int) -> Kept:
+        return Kept(epoch, self.backend.get_state().parameters, self.evaluation)
 
     def _slice_steps(self) -> int:
         """The first slice is one step, which shows how long a step takes."""
@@ -216,7 +225,7 @@ class _Run:
         left = (steps - self.step) * self.step_seconds if self.step_seconds else None
         return Progress(epoch, self.spec.epochs, self.step, steps, left)
 
-    def _finish_epoch(self, seconds: float, loss: float) -> Epoch:
+    def _finish_epoch(self) -> Epoch:
         began = time.perf_counter()
         self.evaluation = self.backend.evaluate(self.split)
         self.check_finite(float(self.evaluation.losses.max()))
@@ -229,16 +238,17 @@ class _Run:
             self._kept = self._snapshot(number)
         epoch = Epoch(
             epoch=number,
-            seconds=seconds,
+            seconds=self.seconds,
             eval_seconds=time.perf_counter() - began,
             steps=self.schedule.epoch_steps,
-            loss=loss,
+            loss=self.loss,
             accuracy=float(right.mean()),
             balanced_accuracy=class_mean(self.labels, right),
             balanced_loss=balanced_loss,
             split=self.split,
         )
         self.history.append(epoch)
+        self.seconds = self.loss = 0.0
         if is_best:
             self.best = epoch
         return epoch
