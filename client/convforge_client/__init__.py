@@ -5,6 +5,7 @@ from convforge_client.errors import (
     ApiError,
     ConvforgeError,
     JobFailedError,
+    UnavailableError,
     UnreachableError,
     UploadFailedError,
 )
@@ -33,6 +34,7 @@ __all__ = [
     "Progress",
     "Result",
     "StatusChange",
+    "UnavailableError",
     "UnreachableError",
     "UploadFailedError",
     "local_server",

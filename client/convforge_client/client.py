@@ -17,10 +17,15 @@ DEFAULT_URL = "http://127.0.0.1:8000"
 
 
 class Client:
-    """Talks to the server at `url`, or else at CONVFORGE_URL, or else on this machine."""
+    """Talks to the server at `url`, or else at CONVFORGE_URL, or else on this machine.
 
-    def __init__(self, url: str | None = None) -> None:
-        self._connection = Connection(url or os.environ.get("CONVFORGE_URL") or DEFAULT_URL)
+    `token` is CONVFORGE_TOKEN unless given; an empty one means none.
+    """
+
+    def __init__(self, url: str | None = None, token: str | None = None) -> None:
+        url = url or os.environ.get("CONVFORGE_URL") or DEFAULT_URL
+        token = os.environ.get("CONVFORGE_TOKEN", "") if token is None else token
+        self._connection = Connection(url, token.strip())
 
     def __enter__(self) -> Self:
         return self
@@ -96,8 +101,13 @@ class Client:
         return Dataset.from_json(self._connection.json("GET", item_path("datasets", id_or_name)))
 
     def delete_dataset(self, id_or_name: str) -> None:
-        """Refused while a job is queued or running on it."""
+        """Refused while an unfinished job uses it."""
         self._connection.request("DELETE", item_path("datasets", id_or_name))
+
+    def share_dataset(self, id_or_name: str, shared: bool = True) -> Dataset:
+        """For admins: lets every user see an upload and train on it, or stops that."""
+        path = item_path("datasets", id_or_name) + ("/share" if shared else "/unshare")
+        return Dataset.from_json(self._connection.json("POST", path))
 
     def datasets(self) -> list[Dataset]:
         return [Dataset.from_json(data) for data in self._connection.items("/datasets")]

@@ -9,7 +9,7 @@ from urllib.parse import quote
 import httpx
 from httpx_sse import ServerSentEvent, connect_sse
 
-from convforge_client.errors import ApiError, ConvforgeError, UnreachableError
+from convforge_client.errors import ApiError, ConvforgeError, UnavailableError, UnreachableError
 from convforge_client.records import Json
 
 TIMEOUT = httpx.Timeout(45, connect=5)  # a quiet stream is pinged every 15 s
@@ -25,13 +25,16 @@ def item_path(collection: str, item_id: str) -> str:
 
 
 class Connection:
-    def __init__(self, url: str) -> None:
+    def __init__(self, url: str, token: str) -> None:
+        if not (token.isascii() and token.isprintable()):
+            raise ConvforgeError("The token holds characters that no token has. Copy it again.")
         try:
             self.url = httpx.URL(url if "://" in url else f"http://{url}")
         except httpx.InvalidURL as error:
             raise ConvforgeError(f"{url!r} is not a server's URL: {error}.") from error
         self._http = httpx.Client(
             base_url=self.url,
+            headers={"Authorization": f"Bearer {token}"} if token else None,
             timeout=TIMEOUT,
             # Plain HTTP has no use for the certificate store, which is slow to load.
             verify=self.url.scheme != "http",
@@ -54,7 +57,7 @@ class Connection:
         return document
 
     def json_within(self, path: str, seconds: float = RECONNECT_SECONDS) -> Json:
-        """Keeps asking while the server is out of reach, as when it restarts."""
+        """Keeps asking while the server is or its database is out of reach, as in a restart."""
         deadline = time.monotonic() + seconds
         while time.monotonic() < deadline:
             with suppress(UnreachableError):
@@ -96,7 +99,8 @@ class Connection:
         response.read()
         problem = response.json()
         fields = [error["field"] for error in problem["errors"]]
-        raise ApiError(problem["detail"], response.status_code, problem["code"], fields)
+        error_type = UnavailableError if problem["code"] == "database_unavailable" else ApiError
+        raise error_type(problem["detail"], response.status_code, problem["code"], fields)
 
     def _stranger(self, response: httpx.Response) -> UnreachableError:
         return UnreachableError(

@@ -19,6 +19,10 @@ class ApiError(ConvforgeError):
         self.fields = fields
 
 
+class UnavailableError(ApiError, UnreachableError):
+    """The server answers, but has lost its database for now."""
+
+
 class JobFailedError(ConvforgeError):
     """A job ended without a result. `code` is its error's code, or `cancelled`."""
 

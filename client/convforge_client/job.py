@@ -32,7 +32,7 @@ EVENTS: dict[str, type[Event]] = {"status": StatusChange, "progress": Progress, 
 
 
 class Job:
-    """The job as last fetched. `refresh`, `cancel` and following it to its end update it."""
+    """The job as last fetched. `refresh`, changing its state and following it update it."""
 
     def __init__(self, connection: Connection, data: Json) -> None:
         self._connection = connection
@@ -84,6 +84,13 @@ class Job:
     def cancel(self) -> Self:
         return self._adopt(self._connection.json("POST", f"{self._path}/cancel"))
 
+    def pause(self) -> Self:
+        """Frees its worker. `events` and `wait` go on waiting until it is resumed and ends."""
+        return self._adopt(self._connection.json("POST", f"{self._path}/pause"))
+
+    def resume(self) -> Self:
+        return self._adopt(self._connection.json("POST", f"{self._path}/resume"))
+
     def delete(self) -> None:
         """Removes a finished job and its weights from the server."""
         self._connection.request("DELETE", self._path)
@@ -112,6 +119,7 @@ class Job:
     def _adopt(self, data: Json) -> Self:
         self.json = data
         self.id: str = data["id"]
+        self.owner: str = data["owner"]
         self.type: str = data["type"]
         self.status: Status = data["status"]
         self.attempt: int = data["attempt"]

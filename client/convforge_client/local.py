@@ -1,5 +1,6 @@
 """Runs a server for as long as one command or `with` block needs it."""
 
+import os
 import subprocess
 import sys
 import tempfile
@@ -22,6 +23,7 @@ def local_server(data_dir: str | Path | None = None, *, workers: bool = True) ->
         tempfile.TemporaryFile("w+", errors="replace") as log,
         subprocess.Popen(
             command,
+            env=os.environ | {"CONVFORGE_REQUIRE_TOKENS": "false"},
             stdin=subprocess.PIPE,  # closing it stops the server
             stdout=subprocess.PIPE,
             stderr=log,

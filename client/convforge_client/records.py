@@ -4,7 +4,7 @@ from dataclasses import dataclass, fields
 from typing import Any, Literal, Self
 
 Json = dict[str, Any]
-Status = Literal["queued", "running", "succeeded", "failed", "cancelled"]
+Status = Literal["queued", "running", "paused", "succeeded", "failed", "cancelled"]
 FINAL: tuple[Status, ...] = ("succeeded", "failed", "cancelled")
 
 
@@ -81,6 +81,7 @@ class Worker(Record):
     status: str
     problem: str | None
     device: str | None
+    host: str | None
     pid: int | None
     jobs: list[str]
 
@@ -120,6 +121,8 @@ class Dataset(Record):
     id: str
     name: str
     built_in: bool
+    owner: str | None
+    shared: bool
     status: str
     uploaded_at: str | None
     error: Failure | None

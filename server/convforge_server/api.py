@@ -2,21 +2,33 @@
 
 import gc
 import socket
+import sys
 import threading
 
 import uvicorn
 
+from convforge_server.access import Access
 from convforge_server.app import create_app
+from convforge_server.loopback import is_loopback
 from convforge_server.services import Services
+from convforge_server.store.tokens import Tokens
 from convforge_server.streams import Streams
+
+FIRST_TOKEN = """
+This server needs tokens. Here is the first, an admin's. It is not shown again:
+
+    export CONVFORGE_TOKEN={}
+
+Make one for each user with `convforge-server token create NAME`.
+"""
 
 
 class _Server(uvicorn.Server):
-    def __init__(self, services: Services, stop: threading.Event) -> None:
+    def __init__(self, services: Services, access: Access, stop: threading.Event) -> None:
         self._stop = stop
         self._streams = Streams(services.queries, services.bell)
         config = uvicorn.Config(
-            create_app(services, self._streams),
+            create_app(services, self._streams, access),
             log_config=None,
             access_log=False,
             ws="none",
@@ -35,8 +47,12 @@ class _Server(uvicorn.Server):
 
 def serve_api(services: Services, listener: socket.socket, stop: threading.Event) -> None:
     """Returns on SIGINT or SIGTERM, or once `stop` is set."""
-    server = _Server(services, stop)
     host, port = listener.getsockname()[:2]
+    tokens = Tokens(services.database)
+    tokens_required = services.settings.require_tokens or not is_loopback(host)
+    server = _Server(services, Access(tokens, tokens_required=tokens_required), stop)
+    if tokens_required and (first := tokens.create_first()):
+        print(FIRST_TOKEN.format(first), file=sys.stderr, flush=True)  # never into the log file
     url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
     print(f"convforge is listening on {url}", flush=True)  # `--local` reads this line
     gc.freeze()  # or full collections would pause requests to scan every imported module

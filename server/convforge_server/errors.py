@@ -18,6 +18,10 @@ class RefusalError(Exception):
         self.field = field
 
 
+class BadRequestError(RefusalError):
+    status = 400
+
+
 class NotFoundError(RefusalError):
     status = 404
 
@@ -36,3 +40,15 @@ class StalledError(RefusalError):
 
 class TooLargeError(RefusalError):
     status = 413
+
+
+class UnauthorizedError(RefusalError):
+    status = 401
+
+
+class ForbiddenError(RefusalError):
+    status = 403
+
+
+class QuotaError(RefusalError):
+    status = 429

@@ -7,7 +7,7 @@ thousands of images would exhaust.
 import asyncio
 import hashlib
 import re
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from typing import IO, Any
 
 from python_multipart.exceptions import FormParserError
@@ -44,7 +44,12 @@ class Form:
         """Of the files' names and contents, in the order sent."""
         return self._sha256.hexdigest()
 
-    async def read(self, request: Request, patience_seconds: float) -> None:
+    async def read(
+        self,
+        request: Request,
+        patience_seconds: float,
+        check_size: Callable[[int], None] = lambda _: None,
+    ) -> None:
         media_type, options = parse_options_header(request.headers.get("content-type"))
         if media_type != MEDIA_TYPE.encode() or b"boundary" not in options:
             raise _invalid("Send multipart/form-data, as `curl -F files=@photo.jpg` does.")
@@ -53,6 +58,7 @@ class Form:
             chunks = request.stream()
             while batch := await _gather(chunks, patience_seconds):
                 await asyncio.to_thread(parser.write, batch)
+                check_size(self._spool.tell())
         except FormParserError as error:
             raise _invalid(f"The multipart body is malformed: {error}.") from error
         if not self._ended:

@@ -9,7 +9,7 @@ from typing import IO, TypeVar
 
 from convforge_engine.checkpoint import TrainedModel
 from convforge_engine.prediction import Predictor
-from convforge_server.records import Prediction
+from convforge_server.records import Caller, Prediction
 from convforge_server.services import Services
 from convforge_server.upload import Part
 
@@ -32,8 +32,8 @@ class Predictors:
         self._queries = services.queries
         self._threads = ThreadPoolExecutor(THREADS)
 
-    async def of(self, job_id: str) -> Predictor:
-        return await self.in_turn(lambda: self._load(self._queries.model_file(job_id)))
+    async def of(self, job_id: str, caller: Caller) -> Predictor:
+        return await self.in_turn(lambda: self._load(self._queries.model_file(job_id, caller)))
 
     async def in_turn(self, work: Callable[[], Answer]) -> Answer:
         return await asyncio.wrap_future(self._threads.submit(work))

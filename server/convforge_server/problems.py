@@ -1,14 +1,19 @@
 """Every error leaves as RFC 9457 problem details, with a stable code."""
 
 import difflib
+import errno
 import json
 import logging
+import os
+import time
 from collections.abc import Mapping
+from functools import lru_cache
 from http import HTTPStatus
 from typing import Any
 
 from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
+from sqlalchemy import exc
 from starlette.exceptions import HTTPException
 from starlette.middleware.body_limit import MAX_BODY_SIZE_SCOPE_KEY
 from starlette.requests import ClientDisconnect
@@ -27,6 +32,8 @@ FIELD_NAMES = {
     name for model in (JobSpec, Optimizer, Augment, Conv, Dense) for name in model.model_fields
 }
 HTTP_CODES = {404: "route_not_found", 405: "method_not_allowed"}
+DATABASE_ERRORS = (exc.OperationalError, exc.InterfaceError, exc.InternalError, exc.TimeoutError)
+DISK_FULL = {"SQLITE_FULL", "SQLITE_IOERR_WRITE", "SQLITE_IOERR_SHMSIZE", "53100"}
 
 
 class FieldError(Record):
@@ -69,12 +76,33 @@ def too_large(limit: int) -> Response:
     return problem(413, "body_too_large", f"This request may hold {limit:,} bytes at most.")
 
 
-def handle_problems(app: FastAPI) -> None:
-    @app.exception_handler(RefusalError)
-    async def refused(_: Request, error: RefusalError) -> Response:
-        if error.field is None:
-            return problem(error.status, error.code, str(error))
+async def refused(_: Request, error: RefusalError) -> Response:
+    if error.field is not None:
         return _about_fields(error.code, [FieldError(field=error.field, message=str(error))])
+    headers = {"WWW-Authenticate": "Bearer"} if error.status == 401 else None
+    return problem(error.status, error.code, str(error), headers=headers)
+
+
+async def database_failed(_: Request, error: Exception) -> Response:
+    """The driver's words name hosts and users, so they go to the log alone."""
+    cause = getattr(error, "orig", error)
+    _log_once_a_second(int(time.monotonic()), str(cause).partition("\n")[0])
+    if {getattr(cause, name, None) for name in ("sqlite_errorname", "sqlstate")} & DISK_FULL:
+        detail = "The disk of the server's database is full. Free some space on it."
+        return problem(507, "storage_failed", detail)
+    detail = "The server cannot use its database. Stored jobs are safe: try again shortly."
+    return problem(503, "database_unavailable", detail, headers={"Retry-After": "1"})
+
+
+@lru_cache(16)
+def _log_once_a_second(_second: int, cause: str) -> None:
+    log.error("could not use the database: %s", cause)
+
+
+def handle_problems(app: FastAPI) -> None:
+    app.exception_handler(RefusalError)(refused)
+    for error_type in DATABASE_ERRORS:
+        app.exception_handler(error_type)(database_failed)
 
     @app.exception_handler(RequestValidationError)
     async def invalid(_: Request, error: RequestValidationError) -> Response:
@@ -99,9 +127,12 @@ def handle_problems(app: FastAPI) -> None:
 
     @app.exception_handler(OSError)
     async def not_stored(_: Request, error: OSError) -> Response:
-        log.error("could not use the data folder", exc_info=error)
-        detail = f"The server cannot use its data folder: {error.strerror}. Check its free space."
-        return problem(507, "storage_failed", detail)
+        log.error("could not use the stored files", exc_info=error)
+        if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            detail = f"The server cannot store this: {os.strerror(error.errno)}. Free some space."
+            return problem(507, "storage_failed", detail)
+        detail = f"The server cannot use its stored files. The cause is in its {LOG_FILE}."
+        return problem(503, "storage_unavailable", detail)
 
     @app.exception_handler(Exception)
     async def unexpected(_: Request, __: Exception) -> Response:
@@ -135,6 +166,8 @@ def _explain(error: Mapping[str, Any]) -> str:
             return f"Unknown field. Did you mean {close[0]!r}?" if close else "Unknown field."
         case "union_tag_invalid" | "union_tag_not_found":
             return 'A block needs a "type" of "conv" or "dense".'
+        case "string_pattern_mismatch":
+            return "It may not hold a NUL character."
         case "list_type":
             return "Give a preset's name or a list of blocks."
         case "model_type" | "model_attributes_type":

@@ -1,7 +1,7 @@
 """What the API takes and returns. The database stores the same shapes as JSON."""
 
 from datetime import datetime
-from typing import Generic, Literal, TypeVar
+from typing import Annotated, Generic, Literal, NamedTuple, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field
 
@@ -11,30 +11,45 @@ from convforge_engine.data.upload import Skipped
 from convforge_engine.devices import DeviceType
 from convforge_engine.spec import Block, TrainingSpec
 
-LOCAL_OWNER = "local"  # everyone on loopback
+LOCAL_OWNER = "admin"  # the user of requests that need no token, and of the first token
 MAX_PRIORITY = 1000
 MAX_NAME = 200
+WITHOUT_NUL = r"^[^\x00]*$"  # PostgreSQL cannot store one, or look one up
 
-Status = Literal["queued", "running", "succeeded", "failed", "cancelled"]
+Status = Literal["queued", "running", "paused", "succeeded", "failed", "cancelled"]
 EventKind = Literal["status", "progress", "epoch"]
 WorkerType = Literal["gpu", "cpu", "dataset"]
 WorkerStatus = Literal["starting", "ready", "unusable"]
 Item = TypeVar("Item")
+Key = Annotated[str, Field(min_length=1, max_length=MAX_NAME, pattern=WITHOUT_NUL)]
+
+
+class Caller(NamedTuple):
+    """Who makes a request."""
+
+    user: str
+    admin: bool
+
+    def manages(self, owner: str) -> bool:
+        return self.admin or owner == self.user
+
+
+LOCAL_ADMIN = Caller(LOCAL_OWNER, admin=True)
 
 
 class JobSpec(TrainingSpec):
     """A training job. Only `dataset` is required."""
 
-    dataset: str = Field(min_length=1, max_length=MAX_NAME)
+    dataset: Key
     """An id from `GET /datasets`, or an upload's name, which stands for the latest of that name."""
-    parent: str | None = Field(default=None, min_length=1, max_length=MAX_NAME)
+    parent: Key | None = None
     """The id of a job whose network and weights this one starts from."""
     type: DeviceType | None = None
     """Left out, it is `gpu` where the server has a usable GPU."""
     name: str | None = Field(default=None, max_length=MAX_NAME)
     """A label of your own."""
     priority: int = Field(default=0, ge=-MAX_PRIORITY, le=MAX_PRIORITY)
-    """Higher runs first."""
+    """Higher runs first, among one user's jobs."""
 
 
 class Record(BaseModel):
@@ -50,7 +65,7 @@ class Progress(Record):
     steps: int
     seconds_left: float | None = None
     jobs_ahead: int | None = None
-    """While queued: the jobs of its type that are running or will start before it."""
+    """While queued: its owner's jobs of its type that are running or will start before it."""
     waiting: str | None = None
     """While queued: why."""
 
@@ -117,10 +132,11 @@ class Image(Record):
 
 class Job(Record):
     id: str
+    owner: str
     type: DeviceType
     status: Status
     attempt: int
-    """From 1. It rises each time the job goes back to the queue."""
+    """From 1. It rises each time a worker dies with the job."""
     created_at: datetime
     started_at: datetime | None
     finished_at: datetime | None
@@ -162,6 +178,9 @@ class Dataset(Record):
     """What a job gives as its `dataset`."""
     name: str
     built_in: bool = False
+    owner: str | None = None
+    shared: bool = False
+    """Whether an admin has let every user see this upload and train on it."""
     status: Literal["processing", "ready", "failed"]
     uploaded_at: datetime | None = None
     progress: DatasetProgress | None = None
@@ -201,9 +220,10 @@ class Worker(Record):
     """Why it is `unusable`."""
     device: str | None
     """The hardware, once the worker is ready."""
+    host: str | None
     pid: int | None
     jobs: list[str]
-    """The ids of the jobs that it is running."""
+    """The ids of the jobs that it is running, of those that you may see."""
 
 
 class Page(Record, Generic[Item]):

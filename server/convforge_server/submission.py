@@ -11,20 +11,25 @@ from convforge_engine.data.named import NAMED
 from convforge_engine.errors import InvalidSpecError
 from convforge_server.errors import InvalidError, NotFoundError, RefusalError
 from convforge_server.jobs import NewJob
-from convforge_server.records import LOCAL_OWNER, Job, JobSpec
+from convforge_server.records import Caller, Job, JobSpec
 from convforge_server.services import Services
 from convforge_server.store.database import Row
 from convforge_server.store.dataset_queries import Trainable
 
 
-def submit(services: Services, request: JobSpec, idempotency_key: str | None) -> Job:
+def submit(
+    services: Services, caller: Caller, request: JobSpec, idempotency_key: str | None
+) -> Job:
     asked = json.dumps(request.model_dump(exclude_unset=True), sort_keys=True)
     request_sha256 = hashlib.sha256(asked.encode()).hexdigest()
 
     def attempt() -> Row:
-        return _earlier(services, idempotency_key, request_sha256) or services.jobs.create(
-            _complete(services, request, idempotency_key, request_sha256)
-        )
+        if idempotency_key and (row := _earlier(services, caller, idempotency_key, request_sha256)):
+            return row
+        job = _complete(services, caller, request, idempotency_key, request_sha256)
+        services.quotas.check_not_full(caller.user)
+        with services.queries.lines.admitting(caller.user, services.settings.max_queued_jobs):
+            return services.jobs.create(job)
 
     try:
         row = attempt()
@@ -33,8 +38,8 @@ def submit(services: Services, request: JobSpec, idempotency_key: str | None) ->
     return services.queries.describe(row)
 
 
-def _earlier(services: Services, idempotency_key: str | None, request_sha256: str) -> Row | None:
-    row = services.queries.row_with_key(LOCAL_OWNER, idempotency_key) if idempotency_key else None
+def _earlier(services: Services, caller: Caller, key: str, request_sha256: str) -> Row | None:
+    row = services.queries.row_with_key(caller.user, key)
     if row and row.request_sha256 != request_sha256:
         raise InvalidError(
             "idempotency_key_reused",
@@ -45,10 +50,14 @@ def _earlier(services: Services, idempotency_key: str | None, request_sha256: st
 
 
 def _complete(
-    services: Services, request: JobSpec, idempotency_key: str | None, request_sha256: str
+    services: Services,
+    caller: Caller,
+    request: JobSpec,
+    idempotency_key: str | None,
+    request_sha256: str,
 ) -> NewJob:
-    dataset_id, name, dataset = _find_dataset(services, request.dataset)
-    parent = _find_parent(services, request.parent) if request.parent else None
+    dataset_id, name, dataset = _find_dataset(services, caller, request.dataset)
+    parent = _find_parent(services, caller, request.parent) if request.parent else None
     try:
         spec = presets.complete(request, dataset, parent)
     except InvalidSpecError as error:
@@ -58,20 +67,20 @@ def _complete(
     blocks = presets.network_of(spec, dataset).blocks
     steps = presets.total_steps(spec, dataset)
     return NewJob(
-        LOCAL_OWNER, idempotency_key, request_sha256, spec, blocks, name, dataset.image, steps
+        caller.user, idempotency_key, request_sha256, spec, blocks, name, dataset.image, steps
     )
 
 
-def _find_dataset(services: Services, key: str) -> Trainable:
+def _find_dataset(services: Services, caller: Caller, key: str) -> Trainable:
     try:
-        return services.dataset_queries.trainable(key)
+        return services.dataset_queries.trainable(key, caller)
     except NotFoundError as error:
         message = f"{error} Choose from: {', '.join(NAMED)}; or upload your own."
         raise InvalidError("unknown_dataset", message, "dataset") from error
 
 
-def _find_parent(services: Services, job_id: str) -> TrainedModel:
+def _find_parent(services: Services, caller: Caller, job_id: str) -> TrainedModel:
     try:
-        return services.trained_model(job_id)
+        return services.trained_model(services.queries.row(job_id, caller).id)
     except RefusalError as error:
         raise InvalidError("unknown_parent", str(error), "parent") from error

@@ -23,12 +23,16 @@ Item = TypeVar("Item")
 @click.group(context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(package_name="convforge")
 def app() -> None:
-    """Train image classifiers on a convforge server. CONVFORGE_URL says where it is."""
+    """Train image classifiers on a convforge server.
+
+    CONVFORGE_URL says where it is, and CONVFORGE_TOKEN who you are.
+    """
 
 
 for command in (
     datasets.upload,
     datasets.datasets,
+    datasets.share,
     trained.report,
     trained.predict,
     trained.export,
@@ -143,13 +147,41 @@ def watch(job_id: str, as_json: bool, local: bool) -> None:
 @options.as_json
 @options.local
 def cancel(job_id: str, as_json: bool, local: bool) -> None:
-    """Stop a queued or running job."""
+    """Stop a job for good."""
     with options.connect(local) as client:
         job = client.job(job_id).cancel()
     if as_json:
         print_json(job.json)
     else:
         say(f"Cancelled job {job.id}.")
+
+
+@app.command()
+@options.job_id
+@options.as_json
+@options.local
+def pause(job_id: str, as_json: bool, local: bool) -> None:
+    """Set a job aside, and free its worker."""
+    with options.connect(local) as client:
+        job = client.job(job_id).pause()
+    if as_json:
+        print_json(job.json)
+    else:
+        say(f"Paused job {job.id}. Go on with: convforge resume {job.id}{' --local' * local}")
+
+
+@app.command()
+@options.job_id
+@options.as_json
+@options.local
+def resume(job_id: str, as_json: bool, local: bool) -> None:
+    """Queue a paused job, to go on from where it stopped."""
+    with options.connect(local) as client:
+        job = client.job(job_id).resume()
+    if as_json:
+        print_json(job.json)
+    else:
+        say(f"Resumed job {job.id}. Follow it: convforge watch {job.id}{' --local' * local}")
 
 
 @app.command()

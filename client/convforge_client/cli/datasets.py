@@ -52,7 +52,23 @@ def datasets(dataset: str | None, as_json: bool, local: bool) -> None:
     elif dataset:
         print_dataset(found[0])
     else:
-        print_table(["id", "name", "status", "image", ">classes", "images"], map(_row, found))
+        headings = ["id", "name", "owner", "status", "image", ">classes", "images"]
+        print_table(headings, map(_row, found))
+
+
+@click.command()
+@click.argument("dataset")
+@click.option("--stop", is_flag=True, help="Make it private again.")
+@options.as_json
+@options.local
+def share(dataset: str, stop: bool, as_json: bool, local: bool) -> None:
+    """Let every user see an upload and train on it (admins only)."""
+    with options.connect(local) as client:
+        found = client.share_dataset(dataset, not stop)
+    if as_json:
+        print_json(asdict(found))
+    else:
+        say(f"Dataset {found.id} ({found.name}) is {'shared' if found.shared else 'private'}.")
 
 
 def send(
@@ -126,7 +142,8 @@ def _row(dataset: Dataset) -> list[object]:
     ready = dataset.status == "ready"
     image = f"{dataset.height}x{dataset.width}x{dataset.channels}"
     facts = [image, len(dataset.classes), _splits(dataset)] if ready else []
-    return [dataset.id, dataset.name, dataset.status, *facts]
+    owner = f"{dataset.owner} (shared)" if dataset.shared else dataset.owner
+    return [dataset.id, dataset.name, owner, dataset.status, *facts]
 
 
 def _splits(dataset: Dataset) -> str:

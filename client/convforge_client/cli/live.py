@@ -20,23 +20,29 @@ def follow(client: Client, job: Job) -> None:
     left_queue = threading.Event()
     if job.status == "queued":
         threading.Thread(target=_explain_wait, args=(client, job, left_queue), daemon=True).start()
-    steps = job.progress.steps
+    step, steps, attempt = 0, job.progress.steps, 1
     with progress_bar() as update:
         update("queued", 0, steps)
         for event in job.events():
             match event:
-                case StatusChange(status="queued", attempt=attempt) if attempt > 1:
-                    say("Its worker stopped, so the job is queued to start again.", "yellow")
-                    update("queued", 0, steps)
-                case StatusChange(status=status) if status != "queued":
+                case StatusChange(status="queued"):
+                    if event.attempt > attempt:
+                        say("Its worker was lost. It goes on from its last checkpoint.", "yellow")
+                    attempt = event.attempt
+                    update("queued", step, steps)
+                case StatusChange(status="paused"):
+                    say(f"Paused, until: convforge resume {job.id}", "yellow")
+                    update("paused", step, steps)
+                case StatusChange():
                     left_queue.set()
-                    update("setting up", 0, steps)
-                case Progress():
-                    update(_describe(event), event.step, steps)
+                    update("setting up", step, steps)
+                case Progress(step=step):
+                    update(_describe(event), step, steps)
                 case Epoch():
                     print_epoch(event)
                     after = f"epoch {event.epoch} of {job.progress.epochs} done"
-                    update(after, event.epoch * event.steps, steps)
+                    step = event.epoch * event.steps
+                    update(after, step, steps)
     print_result(job)
 
 

@@ -55,4 +55,4 @@ def training(command: Command) -> Command:
 def connect(local: bool, *, workers: bool = False) -> Iterator[Client]:
     with ExitStack() as stack:
         url = stack.enter_context(local_server(workers=workers)) if local else None
-        yield stack.enter_context(Client(url))
+        yield stack.enter_context(Client(url, token="" if local else None))

@@ -7,7 +7,13 @@ from convforge_client.cli.terminal import duration, plain, print_table, say
 from convforge_client.job import Job
 from convforge_client.records import Epoch, Json, Preset, Result, Worker
 
-STATUS_STYLES = {"running": "cyan", "succeeded": "green", "failed": "red", "cancelled": "yellow"}
+STATUS_STYLES = {
+    "running": "cyan",
+    "paused": "magenta",
+    "succeeded": "green",
+    "failed": "red",
+    "cancelled": "yellow",
+}
 EPOCH_ROW = "{:>5}  {:>10}  {:>10}  {:>7}  {:>8}"
 
 
@@ -61,6 +67,7 @@ def print_job(job: Job) -> None:
     spec_dataset = job.spec["dataset"]
     facts = {
         "name": job.spec["name"],
+        "owner": job.owner,
         "status": plain(_status(job), STATUS_STYLES.get(job.status, "")),
         "dataset": spec_dataset if spec_dataset != job.dataset_name else None,
         "waiting": job.progress.waiting,
@@ -95,7 +102,11 @@ def print_jobs(jobs: Sequence[Job]) -> None:
         ]
         for job in jobs
     ]
-    print_table(["id", "status", "type", "dataset", "model", ">accuracy", ">time", "name"], rows)
+    headings = ["id", "status", "type", "dataset", "model", ">accuracy", ">time", "name"]
+    if len({job.owner for job in jobs}) > 1:
+        headings.append("owner")
+        rows = [[*row, job.owner] for row, job in zip(rows, jobs, strict=True)]
+    print_table(headings, rows)
 
 
 def print_models(presets: Sequence[Preset]) -> None:
@@ -105,17 +116,18 @@ def print_models(presets: Sequence[Preset]) -> None:
 
 def print_workers(workers: Sequence[Worker]) -> None:
     rows = [
-        [each.type, each.status, each.pid, each.device, " ".join(each.jobs)] for each in workers
+        [each.type, each.status, each.host, each.pid, each.device, " ".join(each.jobs)]
+        for each in workers
     ]
-    print_table(["type", "status", ">pid", "device", "jobs"], rows)
+    print_table(["type", "status", "host", ">pid", "device", "jobs"], rows)
     for each in workers:
         if each.problem:
             say(f"The {each.type} worker is unusable. {each.problem}", "yellow")
 
 
 def _status(job: Job) -> str:
-    if job.status == "running":
-        return f"running {job.progress.step / job.progress.steps:.0%}"
+    if job.status in ("running", "paused"):
+        return f"{job.status} {job.progress.step / job.progress.steps:.0%}"
     return job.status
 
 

@@ -1,14 +1,17 @@
 """Submit, follow and manage jobs."""
 
 from collections.abc import AsyncIterator
+from contextlib import suppress
 from typing import Annotated
 
-from fastapi import APIRouter, Body, Depends, Header, Query, Response
+from fastapi import APIRouter, Body, Depends, Header, Query, Request, Response
 from fastapi.openapi.models import Example
 from fastapi.sse import EventSourceResponse, ServerSentEvent
 
+from convforge_server.errors import RefusalError
+from convforge_server.problems import DATABASE_ERRORS
 from convforge_server.records import Job, JobSpec, Page, Status
-from convforge_server.routes.parameters import UsePaging, UseServices, UseStreams
+from convforge_server.routes.parameters import UseCaller, UsePaging, UseServices, UseStreams
 from convforge_server.submission import submit
 
 router = APIRouter(prefix="/jobs", tags=["jobs"])
@@ -46,11 +49,12 @@ EXAMPLES = {
 def submit_job(
     spec: Annotated[JobSpec, Body(openapi_examples=EXAMPLES)],
     services: UseServices,
+    caller: UseCaller,
     response: Response,
     idempotency_key: Annotated[str | None, Header(min_length=1, max_length=255)] = None,
 ) -> Job:
     """Queues a job. Sent again with the same `Idempotency-Key`, it returns the first job."""
-    job = submit(services, spec, idempotency_key)
+    job = submit(services, caller, spec, idempotency_key)
     response.headers["Location"] = f"/jobs/{job.id}"
     return job
 
@@ -58,41 +62,64 @@ def submit_job(
 @router.get("")
 def list_jobs(
     services: UseServices,
+    caller: UseCaller,
     paging: UsePaging,
     status: Annotated[list[Status] | None, Query(description="May be repeated.")] = None,
+    owner: Annotated[str | None, Query(description="Only this user's.")] = None,
 ) -> Page[Job]:
-    """Newest first."""
-    return services.queries.page(status or (), paging.after, paging.limit)
+    """Yours or, for an admin, everyone's. Newest first."""
+    if owner is not None and not caller.manages(owner):
+        return Page[Job](data=[], has_more=False)
+    owner = owner if caller.admin else caller.user
+    return services.queries.page(owner, status or (), paging.after, paging.limit)
 
 
 @router.get("/{job_id}")
-def get_job(job_id: str, services: UseServices) -> Job:
-    return services.queries.get(job_id)
+def get_job(job_id: str, services: UseServices, caller: UseCaller) -> Job:
+    return services.queries.get(job_id, caller)
+
+
+def _own_job(job_id: str, services: UseServices, caller: UseCaller) -> str:
+    services.queries.row(job_id, caller)
+    return job_id
+
+
+OwnJob = Annotated[str, Depends(_own_job)]
 
 
 @router.delete("/{job_id}", status_code=204)
-def delete_job(job_id: str, services: UseServices) -> None:
+def delete_job(job: OwnJob, services: UseServices) -> None:
     """Removes a finished job, with its events, report and weights."""
-    services.jobs.delete(job_id)
+    services.jobs.delete(job)
 
 
 @router.post("/{job_id}/cancel")
-def cancel_job(job_id: str, services: UseServices) -> Job:
-    return services.queries.describe(services.jobs.cancel(job_id))
+def cancel_job(job: OwnJob, services: UseServices) -> Job:
+    return services.queries.describe(services.jobs.cancel(job))
 
 
-def _require_job(job_id: str, services: UseServices) -> None:
-    """A stream's own body runs too late to answer 404."""
-    services.queries.row(job_id)
+@router.post("/{job_id}/pause")
+def pause_job(job: OwnJob, services: UseServices) -> Job:
+    """Frees the job's worker. Once resumed, it ends with the weights that it would have had."""
+    return services.queries.describe(services.jobs.pause(job))
 
 
-@router.get(
-    "/{job_id}/events", response_class=EventSourceResponse, dependencies=[Depends(_require_job)]
-)
+@router.post("/{job_id}/resume")
+def resume_job(job: OwnJob, services: UseServices) -> Job:
+    """Queues a paused job, to go on from where it stopped."""
+    return services.queries.describe(services.jobs.resume(job))
+
+
+@router.get("/{job_id}/events", response_class=EventSourceResponse)
 async def stream_events(
-    job_id: str, streams: UseStreams, last_event_id: Annotated[int, Header(ge=0, lt=2**31)] = 0
+    job: OwnJob,
+    request: Request,
+    streams: UseStreams,
+    last_event_id: Annotated[int, Header(ge=0, lt=2**31)] = 0,
 ) -> AsyncIterator[ServerSentEvent]:
     """Server-sent `status`, `progress` and `epoch` events, from the job's first or from the one
     after `Last-Event-ID`. The stream ends after the last status."""
-    async for event in streams.follow(job_id, last_event_id):
-        yield ServerSentEvent(id=str(event.number), event=event.kind, raw_data=event.data)
+    with suppress(RefusalError, *DATABASE_ERRORS):  # the client learns why when it reconnects
+        async for event in streams.follow(job, last_event_id):
+            await request.app.state.access.caller(request.scope)  # its token may be revoked
+            yield ServerSentEvent(id=str(event.number), event=event.kind, raw_data=event.data)

@@ -1,4 +1,4 @@
-"""What routes take besides their own input: the server's services, and the page of a list."""
+"""What routes take besides their own input: the caller, the server's services, and paging."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -6,8 +6,9 @@ from typing import Annotated, Protocol, TypeVar
 
 from fastapi import Depends, Query, Request
 
+from convforge_server.errors import ForbiddenError
 from convforge_server.predictions import Predictors
-from convforge_server.records import Page
+from convforge_server.records import Caller, Page
 from convforge_server.services import Services
 from convforge_server.streams import Streams
 
@@ -38,6 +39,18 @@ async def _services(request: Request) -> Services:
     return services
 
 
+async def _caller(request: Request) -> Caller:
+    caller: Caller = request.user
+    return caller
+
+
+async def _admin(request: Request) -> Caller:
+    caller = await _caller(request)
+    if not caller.admin:
+        raise ForbiddenError("admin_required", "Only an admin's token may do this.")
+    return caller
+
+
 async def _streams(request: Request) -> Streams:
     streams: Streams = request.app.state.streams
     return streams
@@ -56,6 +69,8 @@ async def _paging(
 
 
 UseServices = Annotated[Services, Depends(_services)]
+UseCaller = Annotated[Caller, Depends(_caller)]
+UseAdmin = Annotated[Caller, Depends(_admin)]
 UseStreams = Annotated[Streams, Depends(_streams)]
 UsePredictors = Annotated[Predictors, Depends(_predictors)]
 UsePaging = Annotated[Paging, Depends(_paging)]

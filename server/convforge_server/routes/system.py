@@ -1,16 +1,25 @@
-"""The server itself: its workers, limits and health."""
+"""The server itself: its workers, limits, health and metrics."""
 
+import asyncio
+from dataclasses import asdict
 from typing import Literal
 
-from fastapi import APIRouter
-from fastapi.responses import RedirectResponse
+import sqlalchemy as sa
+from fastapi import APIRouter, Request, Response
+from fastapi.responses import PlainTextResponse, RedirectResponse
+from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 
-from convforge_engine.data.limits import Limits
 from convforge_server import VERSION
+from convforge_server.problems import database_failed
 from convforge_server.records import Page, Record, Worker
-from convforge_server.routes.parameters import UsePaging, UseServices
+from convforge_server.routes.parameters import UseAdmin, UseCaller, UsePaging, UseServices
+from convforge_server.settings import MB
+from convforge_server.store.database import read_all
+from convforge_server.store.tables import tokens
 
 router = APIRouter(tags=["server"])
+
+HEALTH_SECONDS = 3
 
 
 class WorkerPage(Page[Worker]):
@@ -20,14 +29,36 @@ class WorkerPage(Page[Worker]):
     """The workers that decode uploads. Those in `data` train."""
 
 
+class UserLimits(Record):
+    upload_bytes: int
+    unpacked_bytes: int
+    decoded_bytes: int
+    files: int
+    """These four are for one upload."""
+    queued_jobs: int
+    """Of one user, paused ones included."""
+    stored_bytes: int
+    """Of one user's uploads, models and checkpoints."""
+
+
+class Me(Record):
+    user: str
+    admin: bool
+    queued_jobs: int
+    stored_bytes: int
+
+
 class Health(Record):
     status: Literal["ok"]
     version: str
 
 
 @router.get("/workers")
-def list_workers(services: UseServices, paging: UsePaging) -> WorkerPage:
+def list_workers(services: UseServices, caller: UseCaller, paging: UsePaging) -> WorkerPage:
     workers = services.workers.all()
+    if not caller.admin:
+        own = services.queries.owned(caller.user, [job for each in workers for job in each.jobs])
+        workers = [each.model_copy(update={"jobs": sorted(own & {*each.jobs})}) for each in workers]
     return WorkerPage(
         **dict(paging.of([worker for worker in workers if worker.type != "dataset"])),
         gpu_unusable=services.workers.why_none("gpu"),
@@ -36,13 +67,40 @@ def list_workers(services: UseServices, paging: UsePaging) -> WorkerPage:
 
 
 @router.get("/limits")
-async def get_limits(services: UseServices) -> Limits:
+async def get_limits(services: UseServices) -> UserLimits:
     """Lets a client refuse an upload before sending any of it."""
-    return services.settings.limits
+    settings = services.settings
+    return UserLimits(
+        **asdict(settings.limits),
+        queued_jobs=settings.max_queued_jobs,
+        stored_bytes=settings.max_stored_mb * MB,
+    )
 
 
-@router.get("/health")
-async def get_health() -> Health:
+@router.get("/me")
+def get_me(services: UseServices, caller: UseCaller) -> Me:
+    """Whose token this is, and how much of the `/limits` they have used."""
+    return Me(
+        **caller._asdict(),
+        queued_jobs=services.queries.lines.of(caller.user).waiting,
+        stored_bytes=services.quotas.stored_bytes(caller.user),
+    )
+
+
+@router.get("/metrics", response_class=PlainTextResponse)
+def get_metrics(request: Request, _: UseAdmin) -> Response:
+    """For Prometheus, with an admin's token."""
+    return Response(request.app.state.metrics.text(), media_type=CONTENT_TYPE_PLAIN_0_0_4)
+
+
+@router.get("/health", response_model=Health)
+async def get_health(request: Request, services: UseServices) -> Health | Response:
+    """Needs no token. It is 503 while the database does not answer."""
+    probe = asyncio.to_thread(read_all, services.database, sa.select(tokens.c.name).limit(1))
+    try:
+        await asyncio.wait_for(probe, HEALTH_SECONDS)
+    except TimeoutError:
+        return await database_failed(request, TimeoutError(f"no answer in {HEALTH_SECONDS} s"))
     return Health(status="ok", version=VERSION)
 
 

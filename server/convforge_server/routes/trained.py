@@ -13,7 +13,7 @@ from convforge_server.predictions import classify, max_files
 from convforge_server.problems import MAX_FIELD_ERRORS
 from convforge_server.records import Page, Prediction
 from convforge_server.routes.downloads import Download, attachment
-from convforge_server.routes.parameters import UsePredictors, UseServices
+from convforge_server.routes.parameters import UseCaller, UsePredictors, UseServices
 
 router = APIRouter(prefix="/jobs/{job_id}", tags=["trained models"])
 
@@ -21,9 +21,9 @@ IN_MEMORY_BYTES = 2**22
 
 
 @router.get("/report", response_model=Report)
-def get_report(job_id: str, services: UseServices) -> Response:
+def get_report(job_id: str, services: UseServices, caller: UseCaller) -> Response:
     """The confusion matrix, each class's precision and recall, and the worst mistakes."""
-    return Response(services.queries.report(job_id), media_type="application/json")
+    return Response(services.queries.report(job_id, caller), media_type="application/json")
 
 
 @router.post("/predict", response_model=Page[Prediction], openapi_extra=documented_form({}))
@@ -31,6 +31,7 @@ async def predict(
     job_id: str,
     request: Request,
     services: UseServices,
+    caller: UseCaller,
     predictors: UsePredictors,
     skip_unreadable: Annotated[
         bool, Query(description="Give an unreadable file an `error`, and answer for the rest.")
@@ -45,7 +46,7 @@ async def predict(
             raise InvalidError("unreadable_image", _cannot_read(unreadable), FILES)
         return Page[Prediction](data=data, has_more=False).model_dump_json()
 
-    predictor = await predictors.of(job_id)
+    predictor = await predictors.of(job_id, caller)
     folder = str(services.settings.data_dir)
     with tempfile.SpooledTemporaryFile(IN_MEMORY_BYTES, dir=folder) as spool:
         form = Form(spool, set(), max_files(predictor))
@@ -57,10 +58,11 @@ async def predict(
 def download_model(
     job_id: str,
     services: UseServices,
+    caller: UseCaller,
     file_format: Annotated[Format, Query(alias="format")] = "safetensors",
 ) -> Response:
     """The model, with its class names, normalisation and resize rule."""
-    content = export(services.trained_model(job_id), file_format)
+    content = export(services.trained_model(services.queries.row(job_id, caller).id), file_format)
     return Download(content, headers=attachment(f"{job_id}.{file_format}"))
 
 

@@ -7,8 +7,9 @@ import sqlalchemy as sa
 
 from convforge_engine.devices import DeviceType
 from convforge_server.errors import ConflictError, NotFoundError
-from convforge_server.records import Epoch, Event, Job, Page, Progress, Status
+from convforge_server.records import LOCAL_ADMIN, Caller, Epoch, Event, Job, Page, Status
 from convforge_server.store.database import Row, read_all
+from convforge_server.store.lines import Lines
 from convforge_server.store.tables import events, jobs, reports
 from convforge_server.store.workers import Workers
 
@@ -20,62 +21,67 @@ _EVENTS_AFTER = (
     .order_by(events.c.number)
     .limit(sa.bindparam("limit"))
 )
-_PEERS = sa.select(sa.func.count()).where(
-    jobs.c.type == sa.bindparam("type"), jobs.c.owner == sa.bindparam("owner")
+_WITH_KEY = sa.select(jobs).where(
+    jobs.c.owner == sa.bindparam("owner"), jobs.c.idempotency_key == sa.bindparam("key")
 )
-_RUNNING = _PEERS.where(jobs.c.status == "running", jobs.c.id != sa.bindparam("id"))
-_EARLIER = _PEERS.where(
-    jobs.c.status == "queued",
-    (jobs.c.priority > sa.bindparam("priority"))
-    | (jobs.c.priority == sa.bindparam("priority"))
-    & (jobs.c.queued_at < sa.bindparam("queued_at")),
+_EPOCHS = (
+    sa.select(events.c.job_id, events.c.data)
+    .where(events.c.job_id.in_(sa.bindparam("ids", expanding=True)), events.c.epoch > 0)
+    .order_by(events.c.job_id, events.c.epoch)
 )
-_JOBS_AHEAD = sa.select(_RUNNING.scalar_subquery() + _EARLIER.scalar_subquery())
 
 
 class JobQueries:
     def __init__(self, database: sa.Engine, workers: Workers) -> None:
         self._database = database
         self._workers = workers
+        self.lines = Lines(database)
 
-    def row(self, job_id: str) -> Row:
-        if rows := self._all(_ROW, id=job_id):
+    def row(self, job_id: str, caller: Caller = LOCAL_ADMIN) -> Row:
+        """Another user's job is answered for exactly as one that does not exist."""
+        if (rows := self._all(_ROW, id=job_id)) and caller.manages(rows[0].owner):
             return rows[0]
         raise NotFoundError("job_not_found", f"There is no job {job_id!r}.")
 
     def row_with_key(self, owner: str, idempotency_key: str) -> Row | None:
-        keyed = (jobs.c.owner == owner) & (jobs.c.idempotency_key == idempotency_key)
-        return next(iter(self._all(sa.select(jobs).where(keyed))), None)
+        return next(iter(self._all(_WITH_KEY, owner=owner, key=idempotency_key)), None)
 
-    def get(self, job_id: str) -> Job:
-        return self.describe(self.row(job_id))
+    def get(self, job_id: str, caller: Caller = LOCAL_ADMIN) -> Job:
+        return self.describe(self.row(job_id, caller))
 
     def describe(self, row: Row) -> Job:
-        return self._job(row, self._histories([row])[row.id])
+        return self._describe_all([row])[0]
 
-    def page(self, statuses: Collection[Status], after: str | None, limit: int) -> Page[Job]:
-        """Newest first. `after` need not be a job that still exists."""
+    def page(
+        self, owner: str | None, statuses: Collection[Status], after: str | None, limit: int
+    ) -> Page[Job]:
+        """One user's jobs or everyone's, newest first. `after` need not still exist."""
         query = sa.select(jobs).order_by(jobs.c.id.desc()).limit(limit + 1)
+        if owner is not None:
+            query = query.where(jobs.c.owner == owner)
         if statuses:
             query = query.where(jobs.c.status.in_(set(statuses)))
         if after:
             query = query.where(jobs.c.id < after)
         rows = self._all(query)
-        histories = self._histories(rows[:limit])
-        data = [self._job(row, histories[row.id]) for row in rows[:limit]]
-        return Page[Job](data=data, has_more=len(rows) > limit)
+        return Page[Job](data=self._describe_all(rows[:limit]), has_more=len(rows) > limit)
 
-    def model_file(self, job_id: str) -> str:
-        row = self.row(job_id)
+    def owned(self, owner: str, job_ids: Collection[str]) -> set[str]:
+        query = sa.select(jobs.c.id).where(jobs.c.id.in_(job_ids), jobs.c.owner == owner)
+        return {row.id for row in self._all(query)}
+
+    def model_file(self, job_id: str, caller: Caller = LOCAL_ADMIN) -> str:
+        row = self.row(job_id, caller)
         if row.model_file is None:
             raise _no_model(row)
         return str(row.model_file)
 
-    def report(self, job_id: str) -> str:
+    def report(self, job_id: str, caller: Caller = LOCAL_ADMIN) -> str:
         """As JSON."""
+        row = self.row(job_id, caller)
         if rows := self._all(sa.select(reports.c.data).where(reports.c.job_id == job_id)):
             return str(rows[0].data)
-        raise _no_model(self.row(job_id))
+        raise _no_model(row)
 
     def newest(self, device_type: DeviceType) -> Row | None:
         query = sa.select(jobs).where(jobs.c.type == device_type).order_by(jobs.c.id.desc())
@@ -93,24 +99,31 @@ class JobQueries:
     def _histories(self, rows: Sequence[Row]) -> dict[str, list[Epoch]]:
         histories: dict[str, list[Epoch]] = defaultdict(list)
         if started := [row.id for row in rows if row.started_at]:
-            query = sa.select(events).where(events.c.job_id.in_(started), events.c.epoch > 0)
-            for event in self._all(query.order_by(events.c.job_id, events.c.epoch)):
+            for event in self._all(_EPOCHS, ids=started):
                 histories[event.job_id].append(Epoch.model_validate_json(event.data))
         return histories
 
-    def _job(self, row: Row, history: list[Epoch]) -> Job:
-        progress = self._place_in_line(row) if row.status == "queued" else row.progress
-        return Job.model_validate({**row._asdict(), "history": history, "progress": progress})
-
-    def _place_in_line(self, row: Row) -> Progress:
-        [(ahead,)] = self._all(_JOBS_AHEAD, **row._asdict())
-        waiting = self._workers.why_none_ready(row.type)
-        if waiting is None and ahead:
-            waiting = "1 job is ahead." if ahead == 1 else f"{ahead:,} jobs are ahead."
-        return Progress.model_validate(row.progress | {"jobs_ahead": ahead, "waiting": waiting})
+    def _describe_all(self, rows: Sequence[Row]) -> list[Job]:
+        histories = self._histories(rows)
+        queued = [row for row in rows if row.status == "queued"]
+        lines = {owner: self.lines.of(owner) for owner in {row.owner for row in queued}}
+        absences = {kind: self._workers.why_none_ready(kind) for kind in {j.type for j in queued}}
+        described = []
+        for row in rows:
+            job = row._asdict() | {"history": histories[row.id]}
+            if row.status == "queued":
+                ahead = lines[row.owner].ahead_of(row)
+                waiting = absences[row.type] or _behind(ahead)
+                job["progress"] = row.progress | {"jobs_ahead": ahead, "waiting": waiting}
+            described.append(Job.model_validate(job))
+        return described
 
     def _all(self, query: sa.Executable, **parameters: object) -> Sequence[Row]:
         return read_all(self._database, query, **parameters)
+
+
+def _behind(ahead: int) -> str | None:
+    return {0: None, 1: "1 job is ahead."}.get(ahead, f"{ahead:,} jobs are ahead.")
 
 
 def _no_model(row: Row) -> ConflictError:

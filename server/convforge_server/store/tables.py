@@ -19,6 +19,9 @@ datasets = sa.Table(
     sa.Column("folder", sa.String),  # the key of its arrays
     sa.Column("summary", sa.JSON),
     sa.Column("error", sa.JSON),
+    sa.Column("stored_bytes", sa.BigInteger, nullable=False, server_default="0"),
+    sa.Column("shared", sa.Boolean, nullable=False, server_default=sa.false()),
+    sa.Index("datasets_by_owner", "owner", "name"),
 )
 
 jobs = sa.Table(
@@ -32,7 +35,8 @@ jobs = sa.Table(
     sa.Column("priority", sa.Integer, nullable=False),
     sa.Column("status", sa.String, nullable=False),
     sa.Column("attempt", sa.Integer, nullable=False),
-    sa.Column("workers_lost", sa.Integer, nullable=False),
+    sa.Column("workers_lost", sa.Integer),
+    sa.Column("turn", sa.Integer, nullable=False, server_default="1"),
     sa.Column("worker_id", sa.String),
     sa.Column("last_event", sa.Integer, nullable=False),
     sa.Column("created_at", sa.Double, nullable=False),
@@ -45,6 +49,8 @@ jobs = sa.Table(
     sa.Column("result", sa.JSON),
     sa.Column("error", sa.JSON),
     sa.Column("model_file", sa.String),
+    sa.Column("checkpoint_file", sa.String),
+    sa.Column("stored_bytes", sa.BigInteger, nullable=False, server_default="0"),
     sa.Column("dataset_name", sa.String, nullable=False),
     sa.Column("image", sa.JSON, nullable=False),
     # These keep a job from being queued on an upload or a parent that has just been deleted.
@@ -54,7 +60,8 @@ jobs = sa.Table(
     sa.Index("jobs_by_parent", "parent_id"),
     sa.UniqueConstraint("owner", "idempotency_key", name="jobs_idempotency"),
     sa.Index("jobs_by_status", "status", "id"),
-    sa.Index("jobs_in_line", "status", "type", "owner", "priority", "queued_at"),
+    sa.Index("jobs_by_owner", "owner", "id", "stored_bytes"),
+    sa.Index("jobs_in_line", "status", "owner", "type", "priority", "queued_at"),
 )
 
 events = sa.Table(
@@ -82,7 +89,25 @@ workers = sa.Table(
     sa.Column("type", sa.String, nullable=False),
     sa.Column("status", sa.String, nullable=False),
     sa.Column("device", sa.String),
+    sa.Column("host", sa.String),
     sa.Column("pid", sa.Integer),
     sa.Column("problem", sa.Text),
     sa.Column("heartbeat_at", sa.Double, nullable=False),  # by the database's clock
+)
+
+tokens = sa.Table(
+    "tokens",
+    metadata,
+    sa.Column("name", sa.String, primary_key=True),
+    sa.Column("sha256", sa.String, nullable=False, unique=True),
+    sa.Column("owner", sa.String, nullable=False),
+    sa.Column("admin", sa.Boolean, nullable=False),
+    sa.Column("created_at", sa.Double, nullable=False),
+)
+
+installation = sa.Table(
+    "installation",
+    metadata,
+    sa.Column("id", sa.String, primary_key=True),
+    sa.Column("has_store", sa.Boolean, nullable=False),
 )
