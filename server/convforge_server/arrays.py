@@ -22,12 +22,13 @@ class Arrays:
         self._files = files
 
     def key(self, dataset_id: str) -> str:
-        """The same for all uploads with the same content."""
+        """The same for all of one owner's uploads with the same content."""
         return dataset_id if dataset_id in NAMED else self._queries.ready_row(dataset_id).folder
 
     def load(self, key: str) -> Dataset:
         if key not in NAMED:
-            return stored.load(self._files.path(key))
+            with self._files.on_disk(key) as folder:
+                return stored.load(folder)
         downloads = self._settings.data_dir / "datasets"
         return load_named(key, search_dir=self._settings.dataset_dir, cache_dir=downloads)
 

@@ -1,13 +1,13 @@
-"""Wakes other processes on the data folder at once, so that none has to poll quickly.
+"""Wakes other processes at once, so that none has to poll quickly.
 
-Each listener owns a pipe named after its topic. A ring is only a hint to read the database:
-it may be lost, so every listener also polls slowly.
+A ring is only a hint to read the database: it may be lost, so every listener also polls slowly.
 """
 
 import errno
 import os
+from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 
 from convforge_server.ids import new_id
@@ -29,12 +29,22 @@ class Listener:
         return set(os.read(self._descriptor, PIPE_BYTES).decode().split())
 
 
-class Bell:
+class Bell(ABC):
+    @abstractmethod
+    def ring(self, topic: str, message: str) -> None:
+        """Never waits or fails. `message` is one short word."""
+
+    @abstractmethod
+    def listen(self, topic: str) -> AbstractContextManager[Listener]: ...
+
+
+class FolderBell(Bell):
+    """The bell for one machine. Each listener owns a pipe named after its topic."""
+
     def __init__(self, folder: Path) -> None:
         self._folder = folder
 
     def ring(self, topic: str, message: str) -> None:
-        """Never waits or fails. `message` is one short word."""
         for pipe in self._folder.glob(f"{topic}.*"):
             try:
                 with os.fdopen(os.open(pipe, os.O_WRONLY | os.O_NONBLOCK), "wb", 0) as file:

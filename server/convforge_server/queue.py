@@ -1,6 +1,7 @@
 """The durable queue, on DBOS: one queue for each type of worker, one workflow for each attempt."""
 
 import threading
+import time
 from collections.abc import Callable
 from typing import NamedTuple, NoReturn, get_args
 
@@ -9,6 +10,7 @@ from dbos import DBOS, DBOSClient, DBOSPortableJSONSerializer, EnqueueOptions
 
 from convforge_server.bell import Bell
 from convforge_server.records import MAX_PRIORITY, WorkerType
+from convforge_server.store.database import is_postgres, read_all
 
 # Queued workflows are found by these names, so changing one strands the jobs of older versions.
 APPLICATION = "convforge"
@@ -18,6 +20,7 @@ WORKFLOW = "run_attempt"
 POLL_SECONDS = 1.0  # behind the bell
 # DBOS frees a worker's place a moment after the workflow returns, and does not say when.
 NEXT_JOB_DELAYS = (0.001, 0.002, 0.004, 0.008, 0.016, 0.064, 0.256)
+PURGE_BATCH = 1000
 
 
 class Attempt(NamedTuple):
@@ -26,6 +29,11 @@ class Attempt(NamedTuple):
 
     def __str__(self) -> str:
         return f"{self.id}:{self.number}"
+
+    @classmethod
+    def parse(cls, name: str) -> "Attempt":
+        id_, number = name.split(":")
+        return cls(id_, int(number))
 
 
 class Queue:
@@ -39,6 +47,10 @@ class Queue:
             retry_connection_errors=False,
             lazy=True,
         )
+        # DBOS's client can neither use our transaction to cancel, nor list without a full scan.
+        columns = ("workflow_uuid", "status", "queue_name", "executor_id", "completed_at")
+        schema = "dbos" if is_postgres(database) else None
+        self._entries = sa.table("workflow_status", *map(sa.column, columns), schema=schema)
 
     def prepare(self) -> None:
         """Creates or upgrades the queue's own tables."""
@@ -58,15 +70,20 @@ class Queue:
         worker_type: WorkerType,
         owner: str,
         priority: int,
+        *,
+        ahead: bool = False,
     ) -> None:
-        """Call `wake` once the transaction has committed."""
+        """Call `wake` once the transaction has committed.
+
+        `ahead` puts it before the owner's other entries of that priority.
+        """
         options: EnqueueOptions = {
             "workflow_name": WORKFLOW,
             "workflow_id": str(attempt),
             "app_version": APPLICATION_VERSION,
             "queue_name": worker_type,
             "queue_partition_key": owner,
-            "priority": 1 + MAX_PRIORITY - priority,  # DBOS runs 1 first
+            "priority": 2 * (1 + MAX_PRIORITY - priority) - ahead,  # DBOS runs 1 first
         }
         self._client.enqueue_in_transaction(transaction, options, *attempt)
 
@@ -80,6 +97,30 @@ class Queue:
         )
         names = [(each.queue_name, each.workflow_id.split(":")) for each in workflows]
         return [(queue, Attempt(id_, int(number))) for queue, (id_, number) in names]
+
+    def withdraw(self, transaction: sa.Connection, attempt: Attempt) -> None:
+        """Does nothing if a worker has taken it."""
+        entry = self._entries.c
+        transaction.execute(
+            sa.update(self._entries)
+            .where(entry.workflow_uuid == str(attempt), entry.status == "ENQUEUED")
+            .values(status="CANCELLED", completed_at=int(time.time() * 1000))
+        )
+
+    def taken(self) -> list[tuple[str, str, Attempt]]:
+        """The attempts that are taken and not finished, each after its worker's id and type."""
+        entry = self._entries.c
+        pending = entry.status == sa.literal_column("'PENDING'")  # as in its partial index
+        query = sa.select(entry.executor_id, entry.queue_name, entry.workflow_uuid).where(pending)
+        rows = read_all(self._database, query)
+        return [(worker, queue, Attempt.parse(name)) for worker, queue, name in rows]
+
+    def purge(self) -> None:
+        """Deletes the entries that have finished or were withdrawn."""
+        entry = self._entries.c
+        ended = sa.select(entry.workflow_uuid).where(entry.completed_at > 0).limit(PURGE_BATCH)
+        while rows := read_all(self._database, ended):
+            self._client.delete_workflows([row.workflow_uuid for row in rows])
 
     def forget(self, attempt: Attempt) -> None:
         self._client.delete_workflow(str(attempt))
@@ -116,6 +157,7 @@ class Queue:
                 "system_database_engine": self._database,
                 "serializer": DBOSPortableJSONSerializer(),
                 "run_migrations": False,
+                "use_listen_notify": False,  # for messages, which we do not send
                 "log_level": "WARNING",
             }
         )
@@ -126,5 +168,6 @@ class Queue:
             threading.Thread(target=look_for_next_job, daemon=True).start()
             on_ready()
             while True:
-                DBOS.wake_queue(worker_type)
+                if not busy.is_set():
+                    DBOS.wake_queue(worker_type)
                 listener.take()

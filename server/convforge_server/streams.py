@@ -3,10 +3,10 @@
 import asyncio
 import logging
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, field
 
-from sqlalchemy.exc import DBAPIError
+from sqlalchemy.exc import SQLAlchemyError
 
 from convforge_server.bell import Bell
 from convforge_server.errors import NotFoundError
@@ -18,6 +18,9 @@ log = logging.getLogger(__name__)
 
 POLL_SECONDS = 1.0  # behind the bell
 BATCH = 500
+READERS = 2  # at once, so that no number of streams holds up requests
+
+_Read = tuple[list[Event], bool]  # and whether the job had finished before it
 
 
 @dataclass(eq=False)
@@ -33,6 +36,8 @@ class Streams:
         self._bell = bell
         self._open: set[_Stream] = set()
         self._closing = False
+        self._readers = asyncio.Semaphore(READERS)
+        self._unstarted: dict[tuple[str, int], asyncio.Task[_Read | None]] = {}
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
@@ -53,7 +58,10 @@ class Streams:
         try:
             while not self._closing:
                 stream.stirred.clear()
-                events, finished = await asyncio.to_thread(self._read, stream)
+                if (read := await self._shared_read(job_id, stream.sent)) is None:
+                    await asyncio.sleep(POLL_SECONDS)
+                    continue
+                events, finished = read
                 for event in events:
                     stream.sent = event.number
                     yield event
@@ -70,13 +78,27 @@ class Streams:
         self._closing = True
         self._stir({stream.job_id for stream in self._open})
 
-    def _read(self, stream: _Stream) -> tuple[list[Event], bool]:
+    async def _shared_read(self, job_id: str, after: int) -> _Read | None:
+        """One read serves all streams at this place that asked before it began. None: it failed."""
+
+        async def read() -> _Read | None:
+            async with self._readers:
+                del self._unstarted[job_id, after]
+                with suppress(SQLAlchemyError):  # the poll logs an outage
+                    return await asyncio.to_thread(self._read, job_id, after)
+                return None
+
+        if (job_id, after) not in self._unstarted:
+            self._unstarted[job_id, after] = asyncio.create_task(read())
+        return await asyncio.shield(self._unstarted[job_id, after])
+
+    def _read(self, job_id: str, after: int) -> _Read:
         # The status is read first: if it is final, the events read after it are all there are.
         try:
-            finished = self._queries.row(stream.job_id).status not in ACTIVE
+            finished = self._queries.row(job_id).status not in ACTIVE
         except NotFoundError:
             return [], True
-        return self._queries.events_after(stream.job_id, stream.sent, BATCH), finished
+        return self._queries.events_after(job_id, after, BATCH), finished
 
     def _stir(self, job_ids: set[str]) -> None:
         for stream in self._open:
@@ -91,8 +113,8 @@ class Streams:
             try:
                 job_ids = {stream.job_id for stream in streams}
                 latest = await asyncio.to_thread(self._queries.last_events, job_ids)
-            except DBAPIError as error:
-                log.warning("could not poll for events: %s", error.orig)
+            except SQLAlchemyError as error:
+                log.warning("could not poll for events: %s", getattr(error, "orig", error))
             else:
                 self._stir(
                     {each.job_id for each in streams if latest.get(each.job_id) != each.sent}

@@ -4,7 +4,7 @@ import pytest
 from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
 
-from convforge_server.bell import Bell
+from convforge_server.bell import FolderBell
 from convforge_server.errors import StartupError
 from convforge_server.services import Services
 from convforge_server.settings import Settings
@@ -40,7 +40,7 @@ def test_any_name_will_do_for_the_data_folder(tmp_path):
 
 
 def test_a_bell_reaches_every_listener_and_clears_away_dead_ones(tmp_path):
-    bell = Bell(tmp_path)
+    bell = FolderBell(tmp_path)
     os.mkfifo(tmp_path / "news.dead")
     with bell.listen("news") as first, bell.listen("news") as second:
         bell.ring("other", "unheard")

@@ -29,8 +29,14 @@ def queue_upload(services):
         return services.datasets.create(NewDataset(LOCAL_OWNER, "pets", "sha256"), folder).id
 
 
+def delete(services, key):
+    services.datasets.delete(services.dataset_queries.row(key))
+
+
 def stored(services):
-    folders = [services.settings.data_dir / name for name in ("files", "scratch")]
+    folders = [
+        services.settings.data_dir / name for name in ("files/uploads", "files/datasets", "scratch")
+    ]
     return [path for folder in folders for path in folder.rglob("*") if path.is_file()]
 
 
@@ -42,7 +48,7 @@ def before(monkeypatch, owner, method, action):
 @pytest.mark.parametrize("moment", ["report", "succeed"])
 def test_an_upload_deleted_while_it_is_decoded_leaves_nothing(services, monkeypatch, moment):
     dataset_id = queue_upload(services)
-    before(monkeypatch, services.datasets, moment, lambda: services.datasets.delete(dataset_id))
+    before(monkeypatch, services.datasets, moment, lambda: delete(services, dataset_id))
     Decoder(services).run(Attempt(dataset_id, 1))
     assert stored(services) == []
 
@@ -58,7 +64,7 @@ def test_an_upload_that_kills_its_workers_fails_and_leaves_nothing(services):
 
 def test_no_job_is_queued_on_a_dataset_deleted_meanwhile(services, monkeypatch):
     Decoder(services).run(Attempt(queue_upload(services), 1))
-    before(monkeypatch, services.jobs, "create", lambda: services.datasets.delete("pets"))
+    before(monkeypatch, services.jobs, "create", lambda: delete(services, "pets"))
     with pytest.raises(InvalidError, match="no dataset"):
         submit(services, JobSpec(dataset="pets"), None)
 
@@ -66,7 +72,7 @@ def test_no_job_is_queued_on_a_dataset_deleted_meanwhile(services, monkeypatch):
 def test_a_sweep_spares_work_under_way(services):
     with services.scratch.folder() as folder:
         (folder / "busy").touch()
-        services.datasets.sweep()
+        services.sweep()
         assert stored(services) == [folder / "busy"]
 
 
@@ -76,7 +82,7 @@ def test_every_file_is_on_the_disk_before_a_commit_points_to_it(services, monkey
 
     @event.listens_for(services.database, "commit")
     def check(_):
-        files = [path for path in store.rglob("*") if path.is_file()]
+        files = [path for path in store.glob("*/*/*") if path.is_file()]
         needed = [path for file in files for path in (file, file.parent, file.parent.parent)]
         unsynced.update(path for path in needed if path.stat().st_ino not in synced)
 

@@ -16,12 +16,12 @@ def upgrade(database: sa.Engine) -> None:
     location = str(Path(__file__).with_name("migrations"))
     config.set_main_option("script_location", location.replace("%", "%%"))
     # Python's sqlite3 opens no transaction for DDL, so a kill could leave half a schema.
-    with writing(database) as connection:
+    with writing(database, "schema") as connection:
         config.attributes["connection"] = connection
         try:
             command.upgrade(config, "head")
         except CommandError as error:
             raise StartupError(
-                f"{database.url.database} was written by a newer convforge ({error}). "
-                "Upgrade convforge, or choose another --data-dir."
+                f"The database {database.url.database} was written by a newer convforge ({error}). "
+                "Upgrade convforge."
             ) from error

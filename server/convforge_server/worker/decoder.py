@@ -5,9 +5,10 @@ from contextlib import suppress
 from convforge_engine.data.ingest import ingest
 from convforge_engine.data.members import Member
 from convforge_engine.data.upload import Progress
-from convforge_server.datasets import UPLOADS
+from convforge_server.datasets import folder_bytes, upload_key
+from convforge_server.errors import NotFoundError, QuotaError
 from convforge_server.queue import Attempt
-from convforge_server.records import DatasetProgress
+from convforge_server.records import DatasetProgress, Failure
 from convforge_server.services import Services
 from convforge_server.upload import SPOOL, Manifest
 from convforge_server.worker.failures import recording_failure
@@ -24,8 +25,12 @@ class Decoder:
 
     def run(self, attempt: Attempt) -> None:
         """If this raises, the process cannot be trusted with another upload."""
-        with recording_failure(attempt, self._datasets.fail), suppress(_UnwantedError):
-            self._decode(attempt)
+        with recording_failure(attempt, self._datasets.fail):
+            try:
+                with suppress(_UnwantedError, NotFoundError):
+                    self._decode(attempt)
+            except QuotaError as error:
+                self._datasets.fail(attempt, Failure(code=error.code, message=str(error)))
 
     def _decode(self, attempt: Attempt) -> None:
         def report(progress: Progress) -> None:
@@ -33,11 +38,13 @@ class Decoder:
                 raise _UnwantedError
 
         report(Progress("unpacking", 0, None))
-        upload = self._services.files.path(f"{UPLOADS}/{attempt.id}")
-        manifest, spool = Manifest.read(upload), upload / SPOOL
-        files = (Member(name, spool, offset, size) for name, offset, size in manifest.parts)
-        limits = self._services.settings.limits
-        with self._services.scratch.folder() as scratch:
-            arrays = scratch / "arrays"
+        services = self._services
+        row = services.dataset_queries.row(attempt.id)
+        services.scratch.sweep()  # the last worker here may have died decoding
+        with services.files.on_disk(upload_key(row.id)) as upload, services.scratch.folder() as own:
+            manifest, spool, arrays = Manifest.read(upload), upload / SPOOL, own / "arrays"
+            files = (Member(name, spool, offset, size) for name, offset, size in manifest.parts)
+            limits = services.settings.limits
             summary = ingest(files, arrays, size=manifest.size, limits=limits, progress=report)
-            self._datasets.succeed(attempt, summary, arrays)
+            services.quotas.check_storage(row.owner, folder_bytes(arrays) - row.stored_bytes)
+            self._datasets.succeed(attempt, row.owner, summary, arrays)
