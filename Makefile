@@ -36,5 +36,5 @@ $(BIN)/pip:
 	@touch $@
 
 .venv/test-installed: pyproject.toml | $(BIN)/pip
-	$(BIN)/pip install --quiet --editable ".[server,dev$(TEST_EXTRA:%=,%)]"
+	$(BIN)/pip install --quiet --editable ".[server,postgres,s3,dev$(TEST_EXTRA:%=,%)]"
 	@touch $@
