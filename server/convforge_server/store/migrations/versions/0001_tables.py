@@ -36,7 +36,6 @@ def upgrade() -> None:
         sa.Column("priority", sa.Integer, nullable=False),
         sa.Column("status", sa.String, nullable=False),
         sa.Column("attempt", sa.Integer, nullable=False),
-        sa.Column("workers_lost", sa.Integer),
         sa.Column("turn", sa.Integer, nullable=False, server_default="1"),
         sa.Column("worker_id", sa.String),
         sa.Column("last_event", sa.Integer, nullable=False),
