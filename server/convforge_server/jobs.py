@@ -2,7 +2,10 @@
 
 Each write is one transaction that starts by updating the job's row, if the job is in a state that
 allows it. That numbers the job's events in order, and makes a write from a cancelled or
-superseded attempt do nothing.
+superseded attempt do nothing. A write whose answer was lost in an outage can be repeated.
+
+Each trip through the queue is a `turn`, and that is what an `Attempt` numbers. The job's own
+`attempt` rises only when a worker is lost.
 """
 
 import logging
@@ -11,6 +14,7 @@ from collections.abc import Collection
 from dataclasses import dataclass
 
 import sqlalchemy as sa
+from sqlalchemy.exc import IntegrityError
 
 from convforge_engine.data.dataset import Shape
 from convforge_engine.data.named import NAMED
@@ -19,6 +23,7 @@ from convforge_server.bell import Bell
 from convforge_server.errors import ConflictError
 from convforge_server.files import Files
 from convforge_server.ids import new_id
+from convforge_server.job_files import JobFiles, Saved
 from convforge_server.queue import Attempt, Queue
 from convforge_server.records import (
     Epoch,
@@ -37,20 +42,23 @@ from convforge_server.store.tables import events, jobs, reports
 
 log = logging.getLogger(__name__)
 
-ACTIVE: tuple[Status, ...] = ("queued", "running")
+UNDER_WAY: tuple[Status, ...] = ("queued", "running")
+ACTIVE: tuple[Status, ...] = (*UNDER_WAY, "paused")
 REACHED_FROM: dict[Status, tuple[Status, ...]] = {
-    "queued": ACTIVE,  # again, as a new attempt
+    "queued": ACTIVE,  # again, for a new turn
     "running": ("queued",),
+    "paused": UNDER_WAY,
     "succeeded": ("running",),
-    "failed": ACTIVE,
+    "failed": UNDER_WAY,
     "cancelled": ACTIVE,
 }
 EVENTS_TOPIC = "events"
+RECENT_EVENTS = 100  # progress events older than these are dropped
 MAX_WORKERS_LOST = 3
 WORKER_LOST = Failure(
     code="worker_lost",
-    message=f"{MAX_WORKERS_LOST} workers died while running this job. The usual cause is the "
-    "machine running out of memory: use a smaller batch_size or network.",
+    message=f"{MAX_WORKERS_LOST} workers died or hung while running this job. The usual cause is "
+    "the machine running out of memory: use a smaller batch_size or network.",
 )
 
 
@@ -73,7 +81,7 @@ class Jobs:
         self._database = database
         self._queries = queries
         self._queue = queue
-        self._files = files
+        self.files = JobFiles(files)
         self._bell = bell
 
     def create(self, job: NewJob) -> Row:
@@ -88,7 +96,7 @@ class Jobs:
             "priority": spec.priority,
             "status": "queued",
             "attempt": 1,
-            "workers_lost": 0,
+            "turn": 1,
             "last_event": 1,
             "created_at": now,
             "queued_at": now,
@@ -108,9 +116,18 @@ class Jobs:
 
     def cancel(self, job_id: str) -> Row:
         """Cancelling twice is harmless. A worker notices at its next write or check."""
-        row = self._move(jobs.c.id == job_id, "cancelled") or self._queries.row(job_id)
-        if row.status != "cancelled":
-            raise ConflictError("job_finished", f"Job {job_id} has already {row.status}.")
+        return self._interrupt(job_id, "cancelled")
+
+    def pause(self, job_id: str) -> Row:
+        """A worker notices as for a cancel, and saves a checkpoint before it lets go."""
+        return self._interrupt(job_id, "paused")
+
+    def resume(self, job_id: str) -> Row:
+        """Harmless for a job that is already queued or running."""
+        paused = (jobs.c.id == job_id) & (jobs.c.status == "paused")
+        row = self._move(paused, "queued", turn=jobs.c.turn + 1) or self._queries.row(job_id)
+        if row.status not in ACTIVE:
+            raise _finished(row)
         return row
 
     def delete(self, job_id: str) -> None:
@@ -118,6 +135,8 @@ class Jobs:
         if row.status in ACTIVE:
             raise ConflictError("job_active", f"Job {job_id} is {row.status}. Cancel it first.")
         with writing(self._database) as transaction:
+            # On PostgreSQL, this lock keeps a new child out until the job has gone.
+            transaction.execute(sa.select(jobs.c.id).where(jobs.c.id == job_id).with_for_update())
             children = sa.select(jobs).where(jobs.c.parent_id == job_id, jobs.c.status.in_(ACTIVE))
             if child := transaction.execute(children.limit(1)).first():
                 raise ConflictError(
@@ -126,52 +145,100 @@ class Jobs:
                     "cancel it.",
                 )
             transaction.execute(sa.delete(jobs).where(jobs.c.id == job_id))
-        self._files.delete_job(job_id)
+        self.files.prune(job_id, keep=None)
 
     def start(self, attempt: Attempt, worker_id: str) -> Row | None:
-        """None if the job was cancelled or requeued while this attempt waited."""
+        """None if the job was cancelled, paused or requeued while this attempt waited."""
         first_start = sa.func.coalesce(jobs.c.started_at, time.time())
-        return self._move(_current(attempt), "running", worker_id=worker_id, started_at=first_start)
+        row = self._move(_current(attempt), "running", worker_id=worker_id, started_at=first_start)
+        return row or self._find(_running(attempt) & (jobs.c.worker_id == worker_id))
+
+    def waiting(self, attempt: Attempt) -> Row | None:
+        return self._find(_current(attempt) & (jobs.c.status == "queued"))
 
     def is_wanted(self, attempt: Attempt) -> bool:
         with self._database.connect() as connection:
             return connection.scalar(sa.select(jobs.c.id).where(_running(attempt))) is not None
 
+    def takes_checkpoint(self, job_id: str, worker_id: str) -> bool:
+        return self._find(_last_run_by(job_id, worker_id)) is not None
+
     def report(self, attempt: Attempt, progress: Progress, epoch: Epoch | None = None) -> bool:
         """Records an epoch, or else just progress. Returns whether the attempt should go on."""
-        with self._database.begin() as transaction:
-            row = _advance(transaction, _running(attempt), progress=progress.model_dump())
-            if row is None:
-                return False
-            if epoch:
-                _add_event(transaction, row, "epoch", epoch, epoch.epoch)
-            else:
-                _add_event(transaction, row, "progress", progress)
+        try:
+            with self._database.begin() as transaction:
+                row = _advance(transaction, _running(attempt), progress=progress.model_dump())
+                if row is None:
+                    return False
+                if epoch:
+                    _add_event(transaction, row, "epoch", epoch, epoch.epoch)
+                else:
+                    _add_event(transaction, row, "progress", progress)
+                    _drop_old_progress(transaction, row)
+        except IntegrityError:  # the epoch is there already
+            return True
         self._bell.ring(EVENTS_TOPIC, row.id)
         return True
 
+    def keep_checkpoint(self, attempt: Attempt, worker_id: str, checkpoint: Saved) -> None:
+        """It replaces the one before, unless the job has ended or another worker has started it."""
+        update = sa.update(jobs).where(_last_run_by(attempt.id, worker_id))
+        with self._database.begin() as transaction:
+            transaction.execute(
+                update.values(checkpoint_file=checkpoint.key, stored_bytes=checkpoint.size)
+            )
+        self._prune(attempt)
+
     def succeed(
-        self, attempt: Attempt, progress: Progress, result: Result, model: bytes, report: str
+        self, attempt: Attempt, progress: Progress, result: Result, model: Saved, report: str
     ) -> None:
-        key = self._files.save_model(*attempt, model)
         outcome = {"progress": progress.model_dump(), "result": result.model_dump()}
-        if not self._move(_current(attempt), "succeeded", report, model_file=key, **outcome):
-            self._files.delete(key)
+        stored = {"model_file": model.key, "stored_bytes": model.size}
+        if not self._move(_current(attempt), "succeeded", report, **outcome, **stored):
+            self._prune(attempt)
 
     def fail(self, attempt: Attempt, failure: Failure) -> None:
         self._move(_current(attempt), "failed", error=failure.model_dump())
 
     def requeue(self, attempt: Attempt, *, worker_lost: bool) -> None:
-        """Queues the next attempt, unless this job has now cost too many workers."""
-        lost = jobs.c.workers_lost + int(worker_lost)
-        if not self._move(
-            _current(attempt) & (lost < MAX_WORKERS_LOST),
-            "queued",
-            attempt=attempt.number + 1,
-            workers_lost=lost,
-            queued_at=time.time(),
-        ):
-            self.fail(attempt, WORKER_LOST)
+        """Queues the next turn, unless this job has now cost too many workers."""
+        following = jobs.c.attempt + int(worker_lost)
+        allowed = _running(attempt) & (following <= MAX_WORKERS_LOST)
+        if self._move(allowed, "queued", turn=attempt.number + 1, attempt=following):
+            return
+        if self.pass_turn(attempt):  # it had not started, so it is not to blame
+            return
+        if not self._move(_running(attempt), "failed", error=WORKER_LOST.model_dump()):
+            self._prune(Attempt(attempt.id, 0))  # if it has ended, its worker may have left files
+
+    def pass_turn(self, attempt: Attempt) -> bool:
+        """Puts a job that was taken but not started back at the head of its owner's line."""
+        update = sa.update(jobs).where(_current(attempt), jobs.c.status == "queued")
+        with self._database.begin() as transaction:
+            row = transaction.execute(update.values(turn=jobs.c.turn + 1).returning(jobs)).first()
+            if row is None:
+                return False
+            self._enqueue(transaction, row)
+        self._queue.wake(row.type)
+        return True
+
+    def _interrupt(self, job_id: str, status: Status) -> Row:
+        row = self._move(jobs.c.id == job_id, status) or self._queries.row(job_id)
+        if row.status not in (status, *ACTIVE):
+            raise _finished(row)
+        return row if row.status == status else self._interrupt(job_id, status)  # just resumed
+
+    def _find(self, which: sa.ColumnElement[bool]) -> Row | None:
+        with self._database.connect() as connection:
+            return connection.execute(sa.select(jobs).where(which)).first()
+
+    def _prune(self, attempt: Attempt) -> None:
+        """A later turn's files are spared while the job is active: they may soon be pointed to."""
+        row = self._find(jobs.c.id == attempt.id)
+        if row and row.status in ACTIVE:
+            self.files.prune(row.id, keep=row.checkpoint_file, last_turn=attempt.number)
+        else:
+            self.files.prune(attempt.id, keep=row.model_file if row else None)
 
     def _move(
         self,
@@ -182,7 +249,8 @@ class Jobs:
     ) -> Row | None:
         """None, with nothing changed, unless the job can reach `status` from where it is."""
         if status not in ACTIVE:
-            values["finished_at"] = time.time()
+            ending = {"finished_at": time.time(), "checkpoint_file": None, "stored_bytes": 0}
+            values = ending | values
         allowed = which & jobs.c.status.in_(REACHED_FROM[status])
         with self._database.begin() as transaction:
             row = _advance(transaction, allowed, status=status, **values)
@@ -192,13 +260,21 @@ class Jobs:
                 transaction.execute(sa.insert(reports), {"job_id": row.id, "data": report})
             self._record_status(transaction, row)
         self._announce_status(row)
+        if status not in ACTIVE and row.started_at:
+            self.files.prune(row.id, keep=row.model_file)
         return row
 
     def _record_status(self, transaction: sa.Connection, row: Row) -> None:
         _add_event(transaction, row, "status", StatusChange.model_validate(row))
         if row.status == "queued":
-            attempt = Attempt(row.id, row.attempt)
-            self._queue.add(transaction, attempt, row.type, row.owner, row.priority)
+            self._enqueue(transaction, row)
+        elif row.status in ("paused", "cancelled"):
+            self._queue.withdraw(transaction, Attempt(row.id, row.turn))
+
+    def _enqueue(self, transaction: sa.Connection, row: Row) -> None:
+        """A job that comes back keeps its place, ahead of those that have never left the queue."""
+        attempt = Attempt(row.id, row.turn)
+        self._queue.add(transaction, attempt, row.type, row.owner, row.priority, ahead=row.turn > 1)
 
     def _announce_status(self, row: Row) -> None:
         if row.status == "queued":
@@ -208,11 +284,21 @@ class Jobs:
 
 
 def _current(attempt: Attempt) -> sa.ColumnElement[bool]:
-    return (jobs.c.id == attempt.id) & (jobs.c.attempt == attempt.number)
+    return (jobs.c.id == attempt.id) & (jobs.c.turn == attempt.number)
 
 
 def _running(attempt: Attempt) -> sa.ColumnElement[bool]:
     return _current(attempt) & (jobs.c.status == "running")
+
+
+def _last_run_by(job_id: str, worker_id: str) -> sa.ColumnElement[bool]:
+    """Still true once the job is paused, or resumed, when its worker has a checkpoint to save."""
+    return (jobs.c.id == job_id) & (jobs.c.worker_id == worker_id) & jobs.c.status.in_(ACTIVE)
+
+
+def _finished(row: Row) -> ConflictError:
+    verb = "was" if row.status == "cancelled" else "has"
+    return ConflictError("job_finished", f"Job {row.id} {verb} already {row.status}.")
 
 
 def _advance(
@@ -228,3 +314,9 @@ def _add_event(
 ) -> None:
     event = {"job_id": row.id, "number": row.last_event, "kind": kind, "epoch": epoch}
     transaction.execute(sa.insert(events), event | {"data": data.model_dump_json()})
+
+
+def _drop_old_progress(transaction: sa.Connection, row: Row) -> None:
+    if row.last_event > RECENT_EVENTS:
+        old = (events.c.job_id == row.id) & (events.c.number <= row.last_event - RECENT_EVENTS)
+        transaction.execute(sa.delete(events).where(old, events.c.kind == "progress"))

@@ -10,7 +10,6 @@ from collections.abc import Collection
 from convforge_server.errors import StartupError
 from convforge_server.lifeline import when_input_closes
 from convforge_server.logs import configure_logging
-from convforge_server.loopback import is_loopback
 from convforge_server.records import WorkerType
 from convforge_server.services import Services
 from convforge_server.settings import Settings
@@ -36,7 +35,7 @@ def serve(
         signal.signal(signal_number, lambda *_: stop.set())
     if attached:
         when_input_closes(stop.set)
-    with Supervisor(services).running(worker_types):
+    with Supervisor(services).running(worker_types, needs_gpu=not listener):
         if listener:
             from convforge_server.api import serve_api  # FastAPI loads while the workers start
 
@@ -46,11 +45,6 @@ def serve(
 
 
 def _listen(host: str, port: int) -> socket.socket:
-    if not is_loopback(host):
-        raise StartupError(
-            f"Will not listen on {host}: the server has no access control, so it serves loopback "
-            "only. To use it from another machine, forward its port with ssh -L."
-        )
     try:
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
         listener = socket.create_server((host, port), family=family)

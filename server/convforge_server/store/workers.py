@@ -1,5 +1,6 @@
 """The register of workers. A row counts for as long as its supervisor's heartbeats go on."""
 
+import socket
 from collections.abc import Collection
 
 import sqlalchemy as sa
@@ -23,7 +24,9 @@ class Workers:
         worker_id = new_id()
         status: WorkerStatus = "unusable" if problem else "starting"
         row = {"id": worker_id, "type": worker_type, "status": status, "problem": problem}
-        self._write(sa.insert(workers).values(row | {"heartbeat_at": NOW}))
+        self._write(
+            sa.insert(workers).values(row | {"host": socket.gethostname(), "heartbeat_at": NOW})
+        )
         return worker_id
 
     def update(self, worker_id: str, **values: str | int | None) -> None:
@@ -32,16 +35,17 @@ class Workers:
     def remove(self, worker_id: str) -> None:
         self._write(sa.delete(workers).where(workers.c.id == worker_id))
 
-    def beat(self, worker_ids: Collection[str]) -> dict[str, WorkerStatus]:
-        """Returns the status of those still registered. The rest were taken for dead."""
+    def beat(self, worker_ids: Collection[str]) -> set[str]:
+        """Returns those still registered. The rest were taken for dead."""
         beat = sa.update(workers).where(workers.c.id.in_(worker_ids)).values(heartbeat_at=NOW)
         with self._database.begin() as connection:
-            rows = connection.execute(beat.returning(workers.c.id, workers.c.status))
-            return {row.id: row.status for row in rows}
+            return set(connection.scalars(beat.returning(workers.c.id)))
 
-    def silent(self) -> list[str]:
+    def registered(self) -> dict[str, bool]:
+        """Every worker's id, with whether its heartbeats go on."""
         with self._database.connect() as connection:
-            return list(connection.scalars(sa.select(workers.c.id).where(~self._alive)))
+            rows = connection.execute(sa.select(workers.c.id, self._alive.label("alive")))
+            return {row.id: row.alive for row in rows}
 
     def all(self) -> list[Worker]:
         """Leaves out the rows that only say why a device has no worker."""

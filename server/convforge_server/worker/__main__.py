@@ -8,7 +8,7 @@ try:
     from convforge_server.worker.orders import Orders
     from convforge_server.worker.process import work
 
-    work(Orders.model_validate_json(sys.argv[1]))
+    work(Orders.model_validate_json(sys.stdin.readline()))
 except Exception as error:
     traceback.print_exc()
     print(f"{type(error).__name__}: {' '.join(str(error).split())}", flush=True)

@@ -33,7 +33,9 @@ def _failure(error: Exception) -> Failure:
             message = "The worker ran out of memory. Use a smaller dataset or network."
             return Failure(code=OutOfMemoryError.code, message=message)
         case OSError():
-            message = f"The server could not use its data folder: {error}. Check its free space."
+            message = (
+                f"The server could not use its storage: {error}. Check that it has free space."
+            )
             return Failure(code="storage_failed", message=message)
     message = f"convforge failed with {error!r}. See {LOG_FILE} in the server's data folder."
     return Failure(code="internal_error", message=message)

@@ -7,7 +7,7 @@ from convforge_server.settings import Settings
 
 
 class Orders(BaseModel):
-    """A worker's only argument, as JSON."""
+    """The first line of a worker's standard input, as JSON."""
 
     worker_id: str
     type: WorkerType

@@ -1,6 +1,7 @@
 """A worker process: sets itself up once, then takes work from its queue until it is ended.
 
-It never cleans up. However it ends, its supervisor requeues whatever it had taken.
+Told to stop, it first saves the job that it is running. However it ends, a supervisor requeues
+whatever it still held.
 """
 
 import gc
@@ -11,46 +12,75 @@ import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from functools import partial
 from typing import NamedTuple, NoReturn
 
 from convforge_engine.devices import DeviceType, open_device
 from convforge_engine.errors import DatasetError
 from convforge_server.datasets import DELETED_TOPIC
 from convforge_server.lifeline import when_input_closes
-from convforge_server.logs import configure_logging
+from convforge_server.logs import about, configure_logging
 from convforge_server.queue import Attempt
 from convforge_server.services import Services
 from convforge_server.worker.orders import Orders
+from convforge_server.worker.outages import Patience
+from convforge_server.worker.pulse import Doing, Pulse
 
 log = logging.getLogger("convforge_server.worker")
+
+STOP_SECONDS = 15  # to reach and save a checkpoint, after SIGTERM
+ORPHAN_SECONDS = 2  # the same, once the supervisor has died
 
 
 class _Skill(NamedTuple):
     device: str
     run: Callable[[Attempt], None]
+    save: Callable[[float], None] = lambda _: None  # what it can, in that many seconds
 
 
 def work(orders: Orders) -> NoReturn:
-    # The group holds this process, and any that it starts to decode images.
-    when_input_closes(lambda: os.killpg(os.getpid(), signal.SIGTERM))
+    skill: _Skill | None = None
+    stopping = threading.Event()
+
+    def stop(seconds: float) -> NoReturn:
+        stopping.set()
+        if skill:
+            skill.save(seconds)
+        os.killpg(0, signal.SIGTERM)  # any processes that it has started
+        os._exit(0)
+
+    def on_sigterm(*_: object) -> None:
+        if not stopping.is_set():
+            threading.Thread(target=stop, args=[STOP_SECONDS]).start()
+
+    when_input_closes(lambda: stop(ORPHAN_SECONDS))
     configure_logging(orders.settings)
-    services = Services(orders.settings)
-    skill = (
-        _decoding(services)
-        if orders.type == "dataset"
-        else _training(services, orders.type, orders)
-    )
+    services, patience = Services(orders.settings), Patience()
+    workers = services.workers
+    if orders.type == "dataset":
+        skill = _decoding(services)
+    else:
+        skill = _training(services, orders.type, orders)
+        signal.signal(signal.SIGTERM, on_sigterm)
 
     def run(attempt: Attempt) -> None:
-        try:
-            skill.run(attempt)
-        except Exception:
-            log.exception("%s ends its %s worker", attempt.id, orders.type)
-            os._exit(1)
+        with about(attempt.id, "dataset" if orders.type == "dataset" else "job"):
+            try:
+                if not stopping.is_set():
+                    skill.run(attempt)
+                # One that was taken for dead would have each later job taken from it too.
+                taken_for_dead = orders.worker_id not in patience.database(workers.registered)
+            except Exception:
+                log.exception("ends its %s worker", orders.type)
+                os._exit(1)
+        if stopping.is_set() or taken_for_dead:
+            stop(0)
 
     def on_ready() -> None:
         gc.freeze()  # or full collections would pause jobs to scan every imported module
-        services.workers.update(orders.worker_id, status="ready", device=skill.device, problem=None)
+        Pulse()(Doing.WAITING)
+        ready = partial(workers.update, orders.worker_id, status="ready", problem=None)
+        patience.database(ready, device=skill.device, pid=os.getpid())
         log.info("%s worker ready: %s", orders.type, skill.device)
 
     services.queue.consume(orders.type, orders.worker_id, run, on_ready)
@@ -72,9 +102,9 @@ def _training(services: Services, device_type: DeviceType, orders: Orders) -> _S
     opening = device_thread.submit(open_device, device_type, orders.gpu_index, cache_dir=kernels)
     datasets = RecentDatasets(services)
     # With no job waiting, the last job's dataset is loaded: the next job probably wants it too.
-    newest = services.queries.newest(device_type)
+    newest = Patience().database(services.queries.newest, device_type)
     if newest and newest.status == "succeeded":
-        with suppress(DatasetError):
+        with suppress(DatasetError, OSError):
             dataset = datasets.get(newest.spec["dataset"])
             _ = dataset.normalisation, [split.digests for split in dataset.splits.values()]
     device = opening.result()
@@ -85,5 +115,8 @@ def _training(services: Services, device_type: DeviceType, orders: Orders) -> _S
             while listener.take():
                 device_thread.submit(datasets.drop_deleted)
 
+    def run(attempt: Attempt) -> None:
+        device_thread.submit(runner.run, attempt).result()
+
     threading.Thread(target=free_deleted, daemon=True).start()
-    return _Skill(device.name, lambda attempt: device_thread.submit(runner.run, attempt).result())
+    return _Skill(device.name, run, runner.stop)

@@ -1,95 +1,194 @@
-"""Runs one attempt at a job, and records what the engine reports."""
+"""Runs one turn of a job: from its checkpoint, if any, until it ends or has to let go."""
 
+import logging
 import math
+import threading
 import time
+from collections.abc import Generator
 from contextlib import closing
-from datetime import UTC, datetime
 
 from convforge_engine import training
 from convforge_engine.backend import Device
+from convforge_engine.errors import InvalidModelError
+from convforge_engine.resumption import Checkpoint, Epoch
 from convforge_server import VERSION
-from convforge_server.jobs import Jobs
+from convforge_server.logs import about
 from convforge_server.queue import Attempt
-from convforge_server.records import Epoch, JobSpec, Progress, Result
+from convforge_server.records import Failure, JobSpec, Progress, Result
 from convforge_server.services import Services
 from convforge_server.store.database import Row
 from convforge_server.worker.datasets import RecentDatasets
 from convforge_server.worker.failures import recording_failure
+from convforge_server.worker.fairness import Fairness
+from convforge_server.worker.outages import Patience
+from convforge_server.worker.pulse import Doing, Pulse
+from convforge_server.worker.reporter import Reporter
 
-PROGRESS_SECONDS = 0.3  # the least time from any event to a progress event
+log = logging.getLogger(__name__)
+
+CHECKPOINT_SHARE = 0.05  # of a job's time at most; a large network's checkpoints are spaced out
+STORAGE_WAIT_SECONDS = 300  # the longest wait for a file store that is full or away
 
 
 class Runner:
+    """What a worker keeps from one job to the next."""
+
     def __init__(
         self, services: Services, worker_id: str, device: Device, datasets: RecentDatasets
     ) -> None:
-        self._services = services
-        self._jobs = services.jobs
-        self._worker_id = worker_id
-        self._device = device
-        self._datasets = datasets
+        self.services = services
+        self.worker_id = worker_id
+        self.device = device
+        self.datasets = datasets
+        self.pulse = Pulse()
+        self.patience = Patience(lambda: self.pulse(self.pulse.doing))
+        self.fairness = Fairness(services.database, services.settings.turn_seconds)
+        self.stopping = threading.Event()
+        self.training = threading.Lock()  # held while there is progress to lose
 
     def run(self, attempt: Attempt) -> None:
         """If this raises, the process cannot be trusted with another job."""
-        row = self._jobs.start(attempt, self._worker_id)
-        if row is None:
-            return
-        with recording_failure(attempt, self._jobs.fail):
-            self._train(attempt, row)
+        with about(attempt.id):
+            if row := self.patience.database(self._start, attempt):
+                with recording_failure(attempt, self._fail):
+                    _Turn(self, attempt, row).run()
+        self.pulse(Doing.WAITING)
 
-    def _train(self, attempt: Attempt, row: Row) -> None:
-        began = time.perf_counter()
-        spec = JobSpec.model_validate(row.spec | {"model": row.blocks})
-        dataset = self._datasets.get(spec.dataset)
-        parent = self._services.trained_model(spec.parent) if spec.parent else None
-        load_seconds = time.perf_counter() - began
-        known_epochs = len(self._services.queries.describe(row).history) if row.attempt > 1 else 0
-        reporter = _Reporter(self._jobs, attempt, Progress(**row.progress), known_epochs)
-        with closing(training.train(spec, dataset, self._device, parent)) as events:
-            for event in events:
-                if isinstance(event, training.Finished):
-                    setup = {"setup_seconds": event.result.setup_seconds + load_seconds}
-                    result = Result(**vars(event.result) | setup, build=VERSION)
-                    model, report = event.model.to_safetensors(), event.report.model_dump_json()
-                    self._jobs.succeed(attempt, reporter.final_progress, result, model, report)
-                elif not reporter.report(event):
-                    return
+    def stop(self, seconds: float) -> None:
+        """From another thread. Waits until a job that is training has been saved and requeued."""
+        self.stopping.set()
+        if self.training.acquire(timeout=seconds):
+            self.training.release()
 
+    def _start(self, attempt: Attempt) -> Row | None:
+        jobs = self.services.jobs
+        row = jobs.waiting(attempt) if self.fairness.someone_rests else None
+        if row and self.fairness.must_pass(row):
+            jobs.pass_turn(attempt)
+            return None
+        return jobs.start(attempt, self.worker_id)
 
-class _Reporter:
-    """Writes each epoch once, and progress now and then."""
-
-    def __init__(self, jobs: Jobs, attempt: Attempt, progress: Progress, known_epochs: int) -> None:
-        self.progress = progress
-        self._jobs = jobs
-        self._attempt = attempt
-        self._known_epochs = known_epochs  # an earlier attempt recorded these, and they repeat
-        self._written_at = -math.inf
-        self.final_progress = progress  # should the latest epoch be the last
-
-    def report(self, event: training.Progress | training.Epoch) -> bool:
-        """Returns whether the job should go on."""
-        epoch = None
-        if isinstance(event, training.Progress):
-            self.progress = Progress.model_validate(event)
+    def _fail(self, attempt: Attempt, failure: Failure) -> None:
+        if self.stopping.is_set():  # the signal may have ended the processes that it trains in
+            self.patience.database(self.services.jobs.requeue, attempt, worker_lost=False)
         else:
-            self.progress = self._progress_after(event)
-            self.final_progress = self.progress.model_copy(
-                update={"epoch": event.epoch, "seconds_left": 0.0}
-            )
-            if event.epoch > self._known_epochs:
-                epoch = Epoch(**vars(event), finished_at=datetime.now(UTC))
-        if epoch is None and time.monotonic() - self._written_at < PROGRESS_SECONDS:
-            return self._jobs.is_wanted(self._attempt)
-        self._written_at = time.monotonic()
-        return self._jobs.report(self._attempt, self.progress, epoch)
+            log.info("%s", failure.message)
+            self.patience.database(self.services.jobs.fail, attempt, failure)
 
-    def _progress_after(self, epoch: training.Epoch) -> Progress:
-        epochs = self.progress.epochs
-        return Progress(
-            epoch=min(epoch.epoch + 1, epochs),
-            epochs=epochs,
-            step=epoch.epoch * epoch.steps,
-            steps=self.progress.steps,
-            seconds_left=(epochs - epoch.epoch) * (epoch.seconds + epoch.eval_seconds),
+
+class _Turn:
+    def __init__(self, runner: Runner, attempt: Attempt, row: Row) -> None:
+        self._runner = runner
+        self._services = runner.services
+        self._jobs = runner.services.jobs
+        self._database = runner.patience.database
+        self._attempt = attempt
+        self._row = row
+        self._checkpoint_at = math.inf
+        self._wanted = True  # until the job is found paused, cancelled or with another worker
+        self._giving_way = False
+        self._began = time.perf_counter()
+        known_epochs = 0
+        if row.turn > 1:
+            known_epochs = len(self._database(self._services.queries.describe, row).history)
+        self._reporter = Reporter(self._jobs, attempt, Progress(**row.progress), known_epochs)
+        self._known_epochs = known_epochs
+
+    def run(self) -> None:
+        runner = self._runner
+        with closing(self._database(self._load)) as events:
+            load_seconds = time.perf_counter() - self._began
+            runner.pulse(Doing.COMPUTING)
+            event = next(events)
+            runner.fairness.begin_turn()
+            self._checkpoint_at = time.monotonic() + self._services.settings.checkpoint_seconds
+            with runner.training:
+                while not isinstance(event, training.Finished):
+                    runner.pulse(Doing.ON_GPU if self._row.type == "gpu" else Doing.COMPUTING)
+                    if not self._handle(event):
+                        self._database(self._let_go)
+                        return
+                    event = next(events)
+                self._succeed(event, load_seconds)
+
+    def _load(self) -> Generator[training.Event, None, None]:
+        spec = JobSpec.model_validate(self._row.spec | {"model": self._row.blocks})
+        dataset = self._runner.datasets.get(spec.dataset)
+        parent = self._services.trained_model(spec.parent) if spec.parent else None
+        resume = self._read_checkpoint()
+        # An epoch that ended just as the job was paused is in the checkpoint alone.
+        for epoch in resume.position.history[self._known_epochs :] if resume else ():
+            self._reporter.report(epoch)
+        device, due = self._runner.device, self._checkpoint_due
+        return training.train(spec, dataset, device, parent, resume=resume, checkpoint_due=due)
+
+    def _read_checkpoint(self) -> Checkpoint | None:
+        if not (key := self._row.checkpoint_file):
+            return None
+        try:
+            read = self._runner.patience.storage(
+                self._storage_wait(), lambda: self._services.files.read(key)
+            )
+            checkpoint = Checkpoint.from_safetensors(read)
+        except (FileNotFoundError, InvalidModelError) as error:
+            log.warning("starts again, which gives the same weights. The cause: %s", error)
+            return None
+        log.info("goes on from step %d", checkpoint.position.step)
+        return checkpoint
+
+    def _must_leave(self) -> bool:
+        return not self._wanted or self._giving_way or self._runner.stopping.is_set()
+
+    def _checkpoint_due(self) -> bool:
+        return self._must_leave() or time.monotonic() >= self._checkpoint_at
+
+    def _handle(self, event: training.Progress | Epoch | Checkpoint) -> bool:
+        """Returns whether to go on, if only as far as the next checkpoint."""
+        if isinstance(event, Checkpoint):
+            if not self._save(event):
+                self._giving_way = False  # or the job would never get further
+            return not self._must_leave()
+        self._wanted = self._wanted and self._database(self._reporter.report, event)
+        if not self._wanted:
+            return self._database(self._jobs.takes_checkpoint, self._row.id, self._runner.worker_id)
+        self._giving_way |= self._database(self._runner.fairness.must_give_way, self._row)
+        return True
+
+    def _save(self, checkpoint: Checkpoint) -> bool:
+        """A job goes on without one, and the one before stays."""
+        self._runner.pulse(Doing.WAITING)
+        began, name = time.monotonic(), f"checkpoint-{checkpoint.position.step}"
+        try:
+            saved = self._jobs.files.save(self._attempt, name, checkpoint.to_safetensors())
+        except OSError as error:
+            log.warning("could not save a checkpoint: %s", error)
+            self._runner.fairness.begin_turn()
+            saved = None
+        spacing = min(time.monotonic() - began, 30) / CHECKPOINT_SHARE
+        if saved:
+            self._database(self._jobs.keep_checkpoint, self._attempt, self._runner.worker_id, saved)
+        spacing = max(spacing, self._services.settings.checkpoint_seconds)
+        self._checkpoint_at = time.monotonic() + spacing
+        return saved is not None
+
+    def _let_go(self) -> None:
+        if self._giving_way:
+            log.info("gives way to another user's job")
+            self._runner.fairness.gave_way(self._row)
+        if self._wanted:
+            self._jobs.requeue(self._attempt, worker_lost=False)
+
+    def _succeed(self, finished: training.Finished, load_seconds: float) -> None:
+        self._runner.pulse(Doing.WAITING)
+        setup = {"setup_seconds": finished.result.setup_seconds + load_seconds}
+        result = Result(**vars(finished.result) | setup, build=VERSION)
+        content, report = finished.model.to_safetensors(), finished.report.model_dump_json()
+        model = self._runner.patience.storage(
+            self._storage_wait(), lambda: self._jobs.files.save(self._attempt, "model", content)
         )
+        progress = self._reporter.final_progress
+        self._database(self._jobs.succeed, self._attempt, progress, result, model, report)
+
+    def _storage_wait(self) -> float:
+        """No longer than it would take to run the job again."""
+        return float(min(time.time() - self._row.started_at, STORAGE_WAIT_SECONDS))
