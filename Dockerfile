@@ -18,7 +18,6 @@ FROM base AS runtime
 RUN useradd --uid 10001 --user-group --create-home --home-dir /data convforge
 ENV PATH=/opt/convforge/bin:$PATH
 ENV CONVFORGE_DATA_DIR=/data
-ENV CONVFORGE_HOST=0.0.0.0
 USER 10001
 WORKDIR /data
 VOLUME /data
@@ -26,7 +25,7 @@ EXPOSE 8000
 HEALTHCHECK --interval=10s --timeout=10s --start-period=60s CMD ["python", "-c", \
     "import httpx; httpx.get('http://127.0.0.1:8000/health', trust_env=False).raise_for_status()"]
 ENTRYPOINT ["convforge-server"]
-CMD ["run"]
+CMD ["run", "--host", "0.0.0.0"]
 
 FROM runtime AS gpu
 ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility

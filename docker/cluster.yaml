@@ -37,7 +37,7 @@ services:
   server:
     <<: *member
     extends: { file: parts.yaml, service: cpu }
-    command: [api]
+    command: [api, --host, 0.0.0.0]
     scale: ${SERVERS:-2}
 
   cpu-worker:
