@@ -50,13 +50,6 @@ class Files(ABC):
     def delete(self, key: str) -> None:
         """A file or a folder, which need not exist."""
 
-    def save_model(self, job_id: str, attempt: int, content: bytes) -> str:
-        self.write(key := f"jobs/{job_id}/model-{attempt}.safetensors", content)
-        return key
-
-    def delete_job(self, job_id: str) -> None:
-        self.delete(f"jobs/{job_id}")
-
 
 def open_files(location: str, scratch: Scratch) -> Files:
     return _Bucket(location, scratch) if location.startswith(S3_SCHEME) else _Folder(location)

@@ -90,14 +90,6 @@ class Queue:
     def wake(self, worker_type: WorkerType) -> None:
         self._bell.ring(worker_type, "job")
 
-    def taken_by(self, worker_id: str) -> list[tuple[str | None, Attempt]]:
-        """The attempts that a worker took and has not finished, each after its queue's name."""
-        workflows = self._client.list_workflows(
-            executor_id=worker_id, status="PENDING", load_input=False, load_output=False
-        )
-        names = [(each.queue_name, each.workflow_id.split(":")) for each in workflows]
-        return [(queue, Attempt(id_, int(number))) for queue, (id_, number) in names]
-
     def withdraw(self, transaction: sa.Connection, attempt: Attempt) -> None:
         """Does nothing if a worker has taken it."""
         entry = self._entries.c

@@ -10,7 +10,7 @@ from convforge_server.datasets import NewDataset
 from convforge_server.errors import InvalidError
 from convforge_server.jobs import MAX_WORKERS_LOST
 from convforge_server.queue import Attempt
-from convforge_server.records import LOCAL_OWNER, JobSpec
+from convforge_server.records import LOCAL_ADMIN, LOCAL_OWNER, JobSpec
 from convforge_server.submission import submit
 from convforge_server.upload import SPOOL, Manifest, Part
 from convforge_server.worker.datasets import RecentDatasets
@@ -66,7 +66,7 @@ def test_no_job_is_queued_on_a_dataset_deleted_meanwhile(services, monkeypatch):
     Decoder(services).run(Attempt(queue_upload(services), 1))
     before(monkeypatch, services.jobs, "create", lambda: delete(services, "pets"))
     with pytest.raises(InvalidError, match="no dataset"):
-        submit(services, JobSpec(dataset="pets"), None)
+        submit(services, LOCAL_ADMIN, JobSpec(dataset="pets"), None)
 
 
 def test_a_sweep_spares_work_under_way(services):
@@ -87,7 +87,7 @@ def test_every_file_is_on_the_disk_before_a_commit_points_to_it(services, monkey
         unsynced.update(path for path in needed if path.stat().st_ino not in synced)
 
     Decoder(services).run(Attempt(queue_upload(services), 1))
-    job = submit(services, JobSpec.model_validate({"dataset": "pets"} | QUICK), None)
+    job = submit(services, LOCAL_ADMIN, JobSpec.model_validate({"dataset": "pets"} | QUICK), None)
     Runner(services, "worker", Cpu(), RecentDatasets(services)).run(Attempt(job.id, 1))
     assert services.queries.get(job.id).status == "succeeded"
     assert unsynced == set()

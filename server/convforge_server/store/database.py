@@ -1,6 +1,7 @@
 """Opens the database that the API, the workers and the queue share: SQLite, or PostgreSQL."""
 
 import fcntl
+import select
 import sqlite3
 import time
 import zlib
@@ -10,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import sqlalchemy as sa
+from sqlalchemy.exc import DisconnectionError
 
 LOCK_WAIT_SECONDS = 30
 # With these, a server that has vanished gives an error within about 15 s. The URL's own prevail.
@@ -43,9 +45,9 @@ def open_postgres(url: str) -> sa.Engine:
         max_overflow=5,
         pool_timeout=10,
         pool_use_lifo=True,
-        pool_pre_ping=True,
     )
     sa.event.listen(database, "connect", _configure_postgres)
+    sa.event.listen(database, "checkout", _replace_if_dropped)
     return database
 
 
@@ -115,3 +117,11 @@ def _configure_postgres(connection: Any, _: object) -> None:
     # Or a frozen process would keep its locks for ever.
     connection.execute("SET idle_in_transaction_session_timeout = '10s'")
     connection.commit()
+
+
+def _replace_if_dropped(connection: Any, *_: object) -> None:
+    """An idle connection has something to read only once it is lost. A ping costs a round trip."""
+    watch = select.poll()
+    watch.register(connection, select.POLLIN)
+    if watch.poll(0):
+        raise DisconnectionError
