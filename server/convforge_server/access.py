@@ -1,9 +1,9 @@
 """Decides who a request comes from: a token's holder, or someone at the server's own machine."""
 
-import asyncio
 import time
 from urllib.parse import urlsplit
 
+from starlette.concurrency import run_in_threadpool
 from starlette.datastructures import Headers
 from starlette.types import Scope
 
@@ -51,7 +51,7 @@ class Access:
         holder, until = self._trusted.get(secret, (None, now))
         if holder and now < until:
             return holder
-        if holder := await asyncio.to_thread(self._tokens.holder, secret):
+        if holder := await run_in_threadpool(self._tokens.holder, secret):
             self._trusted[secret] = holder, now + TRUSTED_SECONDS
             return holder
         self._trusted.pop(secret, None)

@@ -36,7 +36,7 @@ from convforge_server.records import (
     Status,
     StatusChange,
 )
-from convforge_server.store.database import Row, writing
+from convforge_server.store.database import Row, read_all, writing
 from convforge_server.store.job_queries import JobQueries
 from convforge_server.store.tables import events, jobs, reports
 
@@ -60,6 +60,8 @@ WORKER_LOST = Failure(
     message=f"{MAX_WORKERS_LOST} workers died or hung while running this job. The usual cause is "
     "the machine running out of memory: use a smaller batch_size or network.",
 )
+_INSERT = sa.insert(jobs).returning(jobs, sort_by_parameter_order=True)
+_INSERT_EVENT = sa.insert(events)
 
 
 @dataclass(frozen=True)
@@ -84,35 +86,18 @@ class Jobs:
         self.files = JobFiles(files)
         self._bell = bell
 
-    def create(self, job: NewJob) -> Row:
-        """Raises `IntegrityError` if the idempotency key is used, or the dataset or parent gone."""
-        now, spec = time.time(), job.spec
-        values = {
-            "id": new_id(),
-            "owner": job.owner,
-            "idempotency_key": job.idempotency_key,
-            "request_sha256": job.request_sha256,
-            "type": spec.type,
-            "priority": spec.priority,
-            "status": "queued",
-            "attempt": 1,
-            "turn": 1,
-            "last_event": 1,
-            "created_at": now,
-            "queued_at": now,
-            "spec": spec.model_dump(),
-            "dataset_id": None if spec.dataset in NAMED else spec.dataset,
-            "parent_id": spec.parent,
-            "dataset_name": job.dataset_name,
-            "image": job.image._asdict(),
-            "blocks": [block.model_dump() for block in job.blocks],
-            "progress": Progress(epoch=0, epochs=spec.epochs, step=0, steps=job.steps).model_dump(),
-        }
+    def create(self, new_jobs: Collection[NewJob]) -> list[Row]:
+        """All or none. Raises `IntegrityError` if a key is used, or a dataset or parent gone."""
         with self._database.begin() as transaction:
-            row = transaction.execute(sa.insert(jobs).returning(jobs), values).one()
-            self._record_status(transaction, row)
-        self._announce_status(row)
-        return row
+            rows = list(transaction.execute(_INSERT, [*map(_first_row, new_jobs)]))
+            transaction.execute(_INSERT_EVENT, [*map(_first_event, rows)])
+            for row in rows:
+                self._enqueue(transaction, row)
+        for device_type in {row.type for row in rows}:
+            self._queue.wake(device_type)
+        for row in rows:
+            _log_status(row)
+        return rows
 
     def cancel(self, job_id: str) -> Row:
         """Cancelling twice is harmless. A worker notices at its next write or check."""
@@ -157,8 +142,7 @@ class Jobs:
         return self._find(_current(attempt) & (jobs.c.status == "queued"))
 
     def is_wanted(self, attempt: Attempt) -> bool:
-        with self._database.connect() as connection:
-            return connection.scalar(sa.select(jobs.c.id).where(_running(attempt))) is not None
+        return bool(read_all(self._database, sa.select(jobs.c.id).where(_running(attempt))))
 
     def takes_checkpoint(self, job_id: str, worker_id: str) -> bool:
         return self._find(_last_run_by(job_id, worker_id)) is not None
@@ -229,8 +213,7 @@ class Jobs:
         return row if row.status == status else self._interrupt(job_id, status)  # just resumed
 
     def _find(self, which: sa.ColumnElement[bool]) -> Row | None:
-        with self._database.connect() as connection:
-            return connection.execute(sa.select(jobs).where(which)).first()
+        return next(iter(read_all(self._database, sa.select(jobs).where(which))), None)
 
     def _prune(self, attempt: Attempt) -> None:
         """A later turn's files are spared while the job is active: they may soon be pointed to."""
@@ -280,7 +263,42 @@ class Jobs:
         if row.status == "queued":
             self._queue.wake(row.type)
         self._bell.ring(EVENTS_TOPIC, row.id)
-        log.info("job %s %s (%s, attempt %d)", row.id, row.status, row.type, row.attempt)
+        _log_status(row)
+
+
+def _log_status(row: Row) -> None:
+    level, why = (logging.WARNING, f": {row.error['message']}") if row.error else (logging.INFO, "")
+    log.log(level, "job %s %s (%s, attempt %d)%s", row.id, row.status, row.type, row.attempt, why)
+
+
+def _first_row(job: NewJob) -> dict[str, object]:
+    now, spec = time.time(), job.spec
+    return {
+        "id": new_id(),
+        "owner": job.owner,
+        "idempotency_key": job.idempotency_key,
+        "request_sha256": job.request_sha256,
+        "type": spec.type,
+        "priority": spec.priority,
+        "status": "queued",
+        "attempt": 1,
+        "turn": 1,
+        "last_event": 1,
+        "created_at": now,
+        "queued_at": now,
+        "spec": spec.model_dump(),
+        "dataset_id": None if spec.dataset in NAMED else spec.dataset,
+        "parent_id": spec.parent,
+        "dataset_name": job.dataset_name,
+        "image": job.image._asdict(),
+        "blocks": [block.model_dump() for block in job.blocks],
+        "progress": Progress(epoch=0, epochs=spec.epochs, step=0, steps=job.steps).model_dump(),
+    }
+
+
+def _first_event(row: Row) -> dict[str, object]:
+    data = StatusChange.model_validate(row).model_dump_json()
+    return {"job_id": row.id, "number": 1, "kind": "status", "data": data}
 
 
 def _current(attempt: Attempt) -> sa.ColumnElement[bool]:

@@ -86,11 +86,11 @@ async def refused(_: Request, error: RefusalError) -> Response:
 async def database_failed(_: Request, error: Exception) -> Response:
     """The driver's words name hosts and users, so they go to the log alone."""
     cause = getattr(error, "orig", error)
-    _log_once_a_second(int(time.monotonic()), str(cause).partition("\n")[0])
+    _log_once_a_second(int(time.monotonic()), str(cause).partition("\n")[0] or "no answer")
     if {getattr(cause, name, None) for name in ("sqlite_errorname", "sqlstate")} & DISK_FULL:
         detail = "The disk of the server's database is full. Free some space on it."
         return problem(507, "storage_failed", detail)
-    detail = "The server cannot use its database. Stored jobs are safe: try again shortly."
+    detail = "The server cannot use its database. Try again shortly."
     return problem(503, "database_unavailable", detail, headers={"Retry-After": "1"})
 
 

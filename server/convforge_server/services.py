@@ -12,11 +12,13 @@ from convforge_server.bell import Bell, FolderBell
 from convforge_server.datasets import Datasets
 from convforge_server.errors import StartupError
 from convforge_server.files import open_files
-from convforge_server.jobs import Jobs
+from convforge_server.jobs import Jobs, NewJob
 from convforge_server.pairing import pair
 from convforge_server.queue import Queue
+from convforge_server.records import Job
 from convforge_server.scratch import Scratch
 from convforge_server.settings import Settings
+from convforge_server.store.batches import Batches
 from convforge_server.store.database import open_postgres, open_sqlite, read_all, upgrading
 from convforge_server.store.dataset_queries import DatasetQueries
 from convforge_server.store.job_queries import JobQueries
@@ -37,6 +39,9 @@ class Services:
         self.queries = JobQueries(self.database, self.workers)
         self.jobs = Jobs(self.database, self.queries, self.queue, self.files, self.bell)
         self.dataset_queries = DatasetQueries(self.database, self.workers)
+        self.new_jobs = Batches[NewJob, Job](
+            lambda new_jobs: self.queries.describe_all(self.jobs.create(new_jobs))
+        )
         self.datasets = Datasets(
             self.database, self.dataset_queries, self.queue, self.files, self.bell
         )

@@ -23,19 +23,18 @@ def submit(
     asked = json.dumps(request.model_dump(exclude_unset=True), sort_keys=True)
     request_sha256 = hashlib.sha256(asked.encode()).hexdigest()
 
-    def attempt() -> Row:
+    def attempt() -> Job:
         if idempotency_key and (row := _earlier(services, caller, idempotency_key, request_sha256)):
-            return row
+            return services.queries.describe(row)
         job = _complete(services, caller, request, idempotency_key, request_sha256)
         services.quotas.check_not_full(caller.user)
         with services.queries.lines.admitting(caller.user, services.settings.max_queued_jobs):
-            return services.jobs.create(job)
+            return services.new_jobs.write(job)
 
     try:
-        row = attempt()
+        return attempt()
     except IntegrityError:  # another request has just used the key, or deleted what this one names
-        row = attempt()
-    return services.queries.describe(row)
+        return attempt()
 
 
 def _earlier(services: Services, caller: Caller, key: str, request_sha256: str) -> Row | None:

@@ -43,7 +43,7 @@ def test_a_lost_database_gives_clear_errors_until_it_is_back(postgres, tmp_path)
                 assert problem(http.get(path), 503)["code"] == "database_unavailable"
             unchecked = http.get("/models", headers={"Authorization": "Bearer cf_0"})
             assert str(postgres.port) not in problem(unchecked, 503)["detail"]
-            with pytest.raises(UnavailableError, match="try again"):
+            with pytest.raises(UnavailableError, match="Try again"):
                 server.client.train("digits")
             assert metrics(http)["database_up",] == 0
         finally:
@@ -53,7 +53,7 @@ def test_a_lost_database_gives_clear_errors_until_it_is_back(postgres, tmp_path)
 
 
 @pytest.mark.skipif(not psutil.LINUX, reason="limits another process's files")
-def test_a_database_that_cannot_grow_refuses_jobs_and_keeps_those_it_has(tmp_path):
+def test_a_database_that_cannot_grow_refuses_jobs_and_one_that_is_gone_is_noticed(tmp_path):
     with LiveServer(tmp_path, "api") as server:
         job = server.client.train("digits")
         api = psutil.Process(server.process.pid)
@@ -65,3 +65,5 @@ def test_a_database_that_cannot_grow_refuses_jobs_and_keeps_those_it_has(tmp_pat
         assert problem(refusal, 507)["code"] == "storage_failed"
         assert listed == [job.id]
         assert server.client.train("digits").progress.jobs_ahead == 1
+        (tmp_path / "convforge.sqlite").unlink()
+        assert problem(server.http.get("/health"), 503)["code"] == "database_unavailable"

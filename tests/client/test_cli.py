@@ -16,7 +16,7 @@ from convforge_server.services import Services
 from convforge_server.settings import Settings
 from convforge_server.worker.datasets import RecentDatasets
 from convforge_server.worker.runner import Runner
-from tests.live_server import CLI, ENDLESS, QUICK, environment, run
+from tests.live_server import CLI, ENDLESS, QUICK, environment, run, under_way
 
 
 @pytest.fixture
@@ -151,3 +151,13 @@ def test_with_no_server_it_says_how_to_get_one():
         done = run(*CLI, "jobs", CONVFORGE_URL=f"127.0.0.1:{unused.getsockname()[1]}")
     assert done.returncode == 1
     assert "--local" in done.stderr
+
+
+def test_a_job_is_paused_and_resumed(cli, client):
+    job = under_way(client.train("digits", **ENDLESS))
+    assert f"convforge resume {job.id}" in cli("pause", job.id).stdout
+    assert client.train("digits", **QUICK).wait()  # its worker is free
+    assert [each.id for each in client.jobs("paused")] == [job.id]
+    assert json.loads(cli("resume", job.id, "--json").stdout)["status"] == "queued"
+    job.cancel()
+    assert "already cancelled" in cli("resume", job.id).stderr

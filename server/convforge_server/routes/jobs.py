@@ -5,6 +5,7 @@ from contextlib import suppress
 from typing import Annotated
 
 from fastapi import APIRouter, Body, Depends, Header, Query, Request, Response
+from fastapi.concurrency import run_in_threadpool
 from fastapi.openapi.models import Example
 from fastapi.sse import EventSourceResponse, ServerSentEvent
 
@@ -45,8 +46,9 @@ EXAMPLES = {
 }
 
 
+# The busiest routes are coroutines, as a plain function's answer is checked on a second thread.
 @router.post("", status_code=201)
-def submit_job(
+async def submit_job(
     spec: Annotated[JobSpec, Body(openapi_examples=EXAMPLES)],
     services: UseServices,
     caller: UseCaller,
@@ -54,7 +56,7 @@ def submit_job(
     idempotency_key: Annotated[str | None, Header(min_length=1, max_length=255)] = None,
 ) -> Job:
     """Queues a job. Sent again with the same `Idempotency-Key`, it returns the first job."""
-    job = submit(services, caller, spec, idempotency_key)
+    job = await run_in_threadpool(submit, services, caller, spec, idempotency_key)
     response.headers["Location"] = f"/jobs/{job.id}"
     return job
 
@@ -75,8 +77,8 @@ def list_jobs(
 
 
 @router.get("/{job_id}")
-def get_job(job_id: str, services: UseServices, caller: UseCaller) -> Job:
-    return services.queries.get(job_id, caller)
+async def get_job(job_id: str, services: UseServices, caller: UseCaller) -> Job:
+    return await run_in_threadpool(services.queries.get, job_id, caller)
 
 
 def _own_job(job_id: str, services: UseServices, caller: UseCaller) -> str:

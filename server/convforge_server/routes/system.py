@@ -2,19 +2,22 @@
 
 import asyncio
 from dataclasses import asdict
+from pathlib import Path
 from typing import Literal
 
 import sqlalchemy as sa
+from anyio import to_thread
 from fastapi import APIRouter, Request, Response
 from fastapi.responses import PlainTextResponse, RedirectResponse
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
+from sqlalchemy.exc import SQLAlchemyError
 
 from convforge_server import VERSION
 from convforge_server.problems import database_failed
 from convforge_server.records import Page, Record, Worker
 from convforge_server.routes.parameters import UseAdmin, UseCaller, UsePaging, UseServices
 from convforge_server.settings import MB
-from convforge_server.store.database import read_all
+from convforge_server.store.database import is_postgres, read_all
 from convforge_server.store.tables import tokens
 
 router = APIRouter(tags=["server"])
@@ -96,14 +99,20 @@ def get_metrics(request: Request, _: UseAdmin) -> Response:
 @router.get("/health", response_model=Health)
 async def get_health(request: Request, services: UseServices) -> Health | Response:
     """Needs no token. It is 503 while the database does not answer."""
-    probe = asyncio.to_thread(read_all, services.database, sa.select(tokens.c.name).limit(1))
     try:
-        await asyncio.wait_for(probe, HEALTH_SECONDS)
-    except TimeoutError:
-        return await database_failed(request, TimeoutError(f"no answer in {HEALTH_SECONDS} s"))
+        async with asyncio.timeout(HEALTH_SECONDS):
+            await to_thread.run_sync(_probe, services.database, abandon_on_cancel=True)
+    except (OSError, SQLAlchemyError) as error:  # a timeout is an OSError
+        return await database_failed(request, error)
     return Health(status="ok", version=VERSION)
 
 
 @router.get("/", include_in_schema=False)
 async def home() -> RedirectResponse:
     return RedirectResponse("/docs")
+
+
+def _probe(database: sa.Engine) -> None:
+    if not is_postgres(database):
+        Path(str(database.url.database)).stat()  # an open connection outlives its deleted file
+    read_all(database, sa.select(tokens.c.name).limit(1))

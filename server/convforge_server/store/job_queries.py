@@ -50,7 +50,7 @@ class JobQueries:
         return self.describe(self.row(job_id, caller))
 
     def describe(self, row: Row) -> Job:
-        return self._describe_all([row])[0]
+        return self.describe_all([row])[0]
 
     def page(
         self, owner: str | None, statuses: Collection[Status], after: str | None, limit: int
@@ -64,7 +64,7 @@ class JobQueries:
         if after:
             query = query.where(jobs.c.id < after)
         rows = self._all(query)
-        return Page[Job](data=self._describe_all(rows[:limit]), has_more=len(rows) > limit)
+        return Page[Job](data=self.describe_all(rows[:limit]), has_more=len(rows) > limit)
 
     def owned(self, owner: str, job_ids: Collection[str]) -> set[str]:
         query = sa.select(jobs.c.id).where(jobs.c.id.in_(job_ids), jobs.c.owner == owner)
@@ -103,7 +103,7 @@ class JobQueries:
                 histories[event.job_id].append(Epoch.model_validate_json(event.data))
         return histories
 
-    def _describe_all(self, rows: Sequence[Row]) -> list[Job]:
+    def describe_all(self, rows: Sequence[Row]) -> list[Job]:
         histories = self._histories(rows)
         queued = [row for row in rows if row.status == "queued"]
         lines = {owner: self.lines.of(owner) for owner in {row.owner for row in queued}}

@@ -7,6 +7,7 @@ import sqlalchemy as sa
 
 from convforge_server.ids import new_id
 from convforge_server.records import Worker, WorkerStatus, WorkerType
+from convforge_server.store.database import read_all
 from convforge_server.store.tables import jobs, workers
 
 NOW = sa.extract("epoch", sa.func.now())
@@ -43,16 +44,13 @@ class Workers:
 
     def registered(self) -> dict[str, bool]:
         """Every worker's id, with whether its heartbeats go on."""
-        with self._database.connect() as connection:
-            rows = connection.execute(sa.select(workers.c.id, self._alive.label("alive")))
-            return {row.id: row.alive for row in rows}
+        rows = read_all(self._database, sa.select(workers.c.id, self._alive.label("alive")))
+        return {row.id: row.alive for row in rows}
 
     def all(self) -> list[Worker]:
         """Leaves out the rows that only say why a device has no worker."""
         running = sa.select(jobs.c.id, jobs.c.worker_id).where(jobs.c.status == "running")
-        with self._database.connect() as connection:
-            rows = connection.execute(self._live_rows).all()
-            held = connection.execute(running).all()
+        rows, held = read_all(self._database, self._live_rows), read_all(self._database, running)
         return [
             Worker(**row._asdict(), jobs=[job.id for job in held if job.worker_id == row.id])
             for row in rows
@@ -71,9 +69,8 @@ class Workers:
 
     def _states(self, worker_type: WorkerType) -> dict[WorkerStatus, str | None]:
         """The statuses that workers of this type have, each with a problem if there is one."""
-        with self._database.connect() as connection:
-            rows = connection.execute(self._live_rows)
-            return {row.status: row.problem for row in rows if row.type == worker_type}
+        rows = read_all(self._database, self._live_rows)
+        return {row.status: row.problem for row in rows if row.type == worker_type}
 
     def _write(self, statement: sa.Executable) -> None:
         with self._database.begin() as connection:
