@@ -7,8 +7,7 @@ used twice, so files that have stopped being wanted stay so, and any machine may
 
 import logging
 import time
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -64,14 +63,20 @@ class Datasets:
             if row := _repeat(transaction, dataset, lost):
                 return row
         dataset_id, stored_bytes = new_id(), folder_bytes(upload)
-        with self._clearing(key := upload_key(dataset_id)):
-            self._files.move_in(upload, key)  # slow, so outside the lock
-            with self._writing(dataset.owner) as transaction:
-                if row := _repeat(transaction, dataset, lost):
-                    return row
+        try:
+            self._files.move_in(upload, upload_key(dataset_id))  # slow, so outside the lock
+        except OSError:
+            self._clear(upload_key(dataset_id))
+            raise
+        # After a database error it is left to a sweep: a commit with no answer may yet take effect.
+        with self._writing(dataset.owner) as transaction:
+            if not (row := _repeat(transaction, dataset, lost)):
                 values = {"id": dataset_id, "status": "processing", "stored_bytes": stored_bytes}
                 self._enqueue(transaction, row := _insert(transaction, dataset, **values))
+        if row.id == dataset_id:
             self._queue.wake("dataset")
+        else:
+            self._clear(upload_key(dataset_id))
         return row
 
     def delete(self, found: Row) -> None:
@@ -99,19 +104,21 @@ class Datasets:
                 _update(transaction, _current(attempt), progress=progress.model_dump()) is not None
             )
 
-    def succeed(self, attempt: Attempt, owner: str, summary: Summary, arrays: Path) -> None:
-        outcome = {"summary": summary.model_dump(mode="json"), "stored_bytes": folder_bytes(arrays)}
+    def store_arrays(self, attempt: Attempt, arrays: Path) -> None:
+        self._files.delete(key := _arrays_key(attempt))  # what an earlier try left
+        self._files.move_in(arrays, key)
+
+    def succeed(self, attempt: Attempt, owner: str, summary: Summary, stored_bytes: int) -> None:
+        """Follows `store_arrays`. They are dropped again if the owner already has the same."""
+        outcome = {"summary": summary.model_dump(mode="json"), "stored_bytes": stored_bytes}
         same = datasets.c.summary["digest"].as_string() == summary.digest
         same &= datasets.c.owner == owner
         twins = sa.select(datasets.c.folder).where(same, datasets.c.folder.not_in(self._lost(same)))
-        with self._clearing(key := _arrays_key(attempt), upload_key(attempt.id)):
-            self._files.move_in(arrays, key)
-            with self._writing(owner) as transaction:
-                folder = transaction.scalar(twins.limit(1)) or key
-                if _update(
-                    transaction, _current(attempt), status="ready", folder=folder, **outcome
-                ):
-                    log.info("dataset %s ready: %d images", attempt.id, summary.examples)
+        with self._writing(owner) as transaction:
+            folder = transaction.scalar(twins.limit(1)) or _arrays_key(attempt)
+            if _update(transaction, _current(attempt), status="ready", folder=folder, **outcome):
+                log.info("dataset %s ready: %d images", attempt.id, summary.examples)
+        self._clear(_arrays_key(attempt), upload_key(attempt.id))
 
     def fail(self, attempt: Attempt, failure: Failure) -> None:
         outcome = {"status": "failed", "error": failure.model_dump(), "stored_bytes": 0}
@@ -151,16 +158,6 @@ class Datasets:
             concerned = datasets.c.folder.in_(given) | (datasets.c.status == "processing")
             for key in given - self._wanted(concerned):
                 self._files.delete(key)
-
-    @contextmanager
-    def _clearing(self, *keys: str) -> Iterator[None]:
-        """Not after a database error: a commit that got no answer may yet take effect."""
-        try:
-            yield
-        except OSError:
-            self._clear(*keys)
-            raise
-        self._clear(*keys)
 
     def _wanted(self, which: sa.ColumnElement[bool]) -> set[str]:
         columns = datasets.c["id", "attempt", "status", "folder"]

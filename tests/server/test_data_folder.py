@@ -11,11 +11,11 @@ from convforge_server.settings import Settings
 from convforge_server.store.tables import metadata
 
 
-def test_the_migrations_build_the_tables_that_the_code_uses(services):
+def test_the_migrations_build_the_tables_that_the_code_uses(any_services):
     def ours(name, kind, _):
         return kind != "table" or name in metadata.tables
 
-    with services.database.connect() as connection:
+    with any_services.database.connect() as connection:
         context = MigrationContext.configure(connection, opts={"include_name": ours})
         assert compare_metadata(context, metadata) == []
 

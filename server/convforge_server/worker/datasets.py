@@ -5,11 +5,15 @@ from convforge_engine.data.named import NAMED
 from convforge_engine.errors import DatasetError
 from convforge_server.errors import RefusalError
 from convforge_server.services import Services
+from convforge_server.worker.outages import Patience
+
+STORAGE_WAIT_SECONDS = 60  # for a file store that is full or away
 
 
 class RecentDatasets:
     def __init__(self, services: Services) -> None:
         self._services = services
+        self._patience = Patience()
         self._budget_mb = services.settings.dataset_memory_mb
         self._loaded: dict[str, Dataset] = {}  # by name or folder, least recently used first
 
@@ -20,7 +24,9 @@ class RecentDatasets:
         except RefusalError as error:
             raise DatasetError(str(error)) from error
         loaded = self._loaded.pop(key, None)
-        self._loaded[key] = loaded or self._services.arrays.load(key)
+        self._loaded[key] = loaded or self._patience.storage(
+            STORAGE_WAIT_SECONDS, lambda: self._services.arrays.load(key)
+        )
         while len(self._loaded) > 1 and self._megabytes() > self._budget_mb:
             del self._loaded[next(iter(self._loaded))]
         return self._loaded[key]

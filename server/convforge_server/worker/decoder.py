@@ -1,6 +1,8 @@
 """Runs one attempt at turning an upload into a dataset."""
 
-from contextlib import suppress
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from typing import TypeVar
 
 from convforge_engine.data.ingest import ingest
 from convforge_engine.data.members import Member
@@ -11,7 +13,11 @@ from convforge_server.queue import Attempt
 from convforge_server.records import DatasetProgress, Failure
 from convforge_server.services import Services
 from convforge_server.upload import SPOOL, Manifest
+from convforge_server.worker.datasets import STORAGE_WAIT_SECONDS
 from convforge_server.worker.failures import recording_failure
+from convforge_server.worker.outages import Patience
+
+T = TypeVar("T")
 
 
 class _UnwantedError(Exception):
@@ -22,29 +28,42 @@ class Decoder:
     def __init__(self, services: Services) -> None:
         self._services = services
         self._datasets = services.datasets
+        self._patience = Patience()
 
     def run(self, attempt: Attempt) -> None:
         """If this raises, the process cannot be trusted with another upload."""
-        with recording_failure(attempt, self._datasets.fail):
+        with recording_failure(attempt, self._fail), suppress(_UnwantedError, NotFoundError):
             try:
-                with suppress(_UnwantedError, NotFoundError):
-                    self._decode(attempt)
+                self._decode(attempt)
             except QuotaError as error:
-                self._datasets.fail(attempt, Failure(code=error.code, message=str(error)))
+                self._fail(attempt, Failure(code=error.code, message=str(error)))
 
     def _decode(self, attempt: Attempt) -> None:
+        services, patiently = self._services, self._patience.database
+
         def report(progress: Progress) -> None:
-            if not self._datasets.report(attempt, DatasetProgress.model_validate(progress)):
+            if not patiently(
+                self._datasets.report, attempt, DatasetProgress.model_validate(progress)
+            ):
                 raise _UnwantedError
 
         report(Progress("unpacking", 0, None))
-        services = self._services
-        row = services.dataset_queries.row(attempt.id)
+        row = patiently(services.dataset_queries.row, attempt.id)
         services.scratch.sweep()  # the last worker here may have died decoding
-        with services.files.on_disk(upload_key(row.id)) as upload, services.scratch.folder() as own:
-            manifest, spool, arrays = Manifest.read(upload), upload / SPOOL, own / "arrays"
+        with ExitStack() as stack:
+            key, limits = upload_key(row.id), services.settings.limits
+            upload = self._with_storage(lambda: stack.enter_context(services.files.on_disk(key)))
+            arrays = stack.enter_context(services.scratch.folder()) / "arrays"
+            manifest, spool = Manifest.read(upload), upload / SPOOL
             files = (Member(name, spool, offset, size) for name, offset, size in manifest.parts)
-            limits = services.settings.limits
             summary = ingest(files, arrays, size=manifest.size, limits=limits, progress=report)
-            services.quotas.check_storage(row.owner, folder_bytes(arrays) - row.stored_bytes)
-            self._datasets.succeed(attempt, row.owner, summary, arrays)
+            stored_bytes = folder_bytes(arrays)
+            patiently(services.quotas.check_storage, row.owner, stored_bytes - row.stored_bytes)
+            self._with_storage(lambda: self._datasets.store_arrays(attempt, arrays))
+        patiently(self._datasets.succeed, attempt, row.owner, summary, stored_bytes)
+
+    def _with_storage(self, call: Callable[[], T]) -> T:
+        return self._patience.storage(STORAGE_WAIT_SECONDS, call)
+
+    def _fail(self, attempt: Attempt, failure: Failure) -> None:
+        self._patience.database(self._datasets.fail, attempt, failure)
