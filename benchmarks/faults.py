@@ -5,6 +5,7 @@ seed fixes the jobs and the faults, though not the instants at which the faults 
 """
 
 import argparse
+import io
 import json
 import random
 import shutil
@@ -23,6 +24,7 @@ from pathlib import Path
 from typing import Any
 
 import httpx
+import numpy as np
 import psutil
 from httpx_sse import EventSource
 
@@ -30,9 +32,7 @@ from benchmarks.cluster import Server, until
 
 Json = dict[str, Any]
 
-TIMEOUT_SECONDS = 3  # after which a silent worker counts as dead
 SETTINGS = {
-    "CONVFORGE_WORKER_TIMEOUT_SECONDS": str(TIMEOUT_SECONDS),
     "CONVFORGE_CHECKPOINT_SECONDS": "0.05",  # so that faults land while checkpoints are written
     "CUDA_VISIBLE_DEVICES": "",
 }
@@ -55,13 +55,24 @@ class Plan:
     faults: int = 50
     recipes: int = 20  # different jobs, each also run undisturbed
     machines: int = 2  # each has an API and a supervisor with a CPU worker
+    timeout_seconds: int = 3  # after which a silent worker counts as dead
     seed: int = 1
+
+
+def noise(seed: int) -> bytes:
+    """An upload whose labels cannot be learnt, so that some jobs run out of patience."""
+    chance, arrays, content = np.random.default_rng(seed), {}, io.BytesIO()
+    for split, count in (("train", 1400), ("validation", 200)):
+        arrays[f"x_{split}"] = chance.integers(256, size=(count, 8, 8, 1), dtype=np.uint8)
+        arrays[f"y_{split}"] = chance.integers(10, size=count, dtype=np.uint8)
+    np.savez(content, allow_pickle=False, **arrays)
+    return content.getvalue()
 
 
 def recipe(chance: random.Random) -> Json:
     choosy = {"keep_best": True, "patience": 3} if chance.random() < 0.3 else {}
     return choosy | {
-        "dataset": "digits",
+        "dataset": "noise",
         "type": "cpu",
         "model": [{"type": "dense", "units": chance.randint(8, 32), "dropout": 0.1}],
         "optimizer": {"name": chance.choice(["adamw", "sgd"])},
@@ -79,7 +90,10 @@ class FaultRun:
         self.chance = random.Random(plan.seed)
         self.log, self.files = folder / "servers.log", folder / "files"
         self.http = stack.enter_context(httpx.Client(timeout=2, trust_env=False))
-        settings = SETTINGS | {"CONVFORGE_STORAGE_URL": str(self.files)}
+        settings = SETTINGS | {
+            "CONVFORGE_STORAGE_URL": str(self.files),
+            "CONVFORGE_WORKER_TIMEOUT_SECONDS": str(plan.timeout_seconds),
+        }
         if postgres:
             settings["CONVFORGE_DATABASE_URL"] = postgres.new_database()
 
@@ -94,6 +108,9 @@ class FaultRun:
     def run(self) -> list[str]:
         """Returns what went wrong."""
         plan = self.plan
+        upload = {"files": ("noise.npz", noise(plan.seed))}
+        self.request("POST", "/datasets", data={"name": "noise"}, files=upload)
+        until(lambda: self.request("GET", "/datasets/noise").json()["examples"], "the upload")
         recipes = [recipe(self.chance) for _ in range(plan.recipes)]
         models = [self.submit(spec, f"undisturbed {n}") for n, spec in enumerate(recipes)]
         until(lambda: not self.unfinished(), "the undisturbed jobs")
@@ -153,7 +170,7 @@ class FaultRun:
     def strike(self, fault: str) -> None:
         action, target = fault.split()
         # Some freezes end before anyone notices, and some after.
-        seconds = self.chance.uniform(0.5, 2.5 * TIMEOUT_SECONDS)
+        seconds = self.chance.uniform(0.5, 2.5 * self.plan.timeout_seconds)
         delay, pick = self.chance.random(), self.chance.random()
         if target == "api":
             time.sleep(delay * 0.03)  # while submissions are on their way
@@ -190,7 +207,7 @@ class FaultRun:
         if self.postgres:
             self.postgres.process.send_signal(signal.SIGQUIT)
             self.postgres.stop()
-            time.sleep(1.5 * TIMEOUT_SECONDS)
+            time.sleep(1.5 * self.plan.timeout_seconds)
             self.postgres.start()
             return
         for server in self.apis + self.supervisors:
@@ -264,8 +281,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--database", choices=["sqlite", "postgresql"], default="sqlite")
     for name, default in vars(Plan()).items():
-        parser.add_argument(f"--{name}", type=int, default=default)
+        parser.add_argument(f"--{name.replace('_', '-')}", type=int, default=default)
     options = vars(parser.parse_args())
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that PostgreSQL is stopped
     with ExitStack() as stack:
         postgres = None
         if options.pop("database") == "postgresql":

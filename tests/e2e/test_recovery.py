@@ -6,11 +6,29 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 import pytest
 
-from convforge_client import Client
-from tests.live_server import QUICK, LiveServer, under_way, until
+from benchmarks import faults
+from convforge_client import Client, JobFailedError
+from tests.live_server import ENDLESS, QUICK, LiveServer, until
 from tests.photos import parts, photos
 
 LONG = QUICK | {"epochs": 40, "batch_size": 16, "seed": 1}
+HANG_THEN_DAWDLE = """
+import os, sys, time
+if sys.orig_argv[-1] == "cpu":
+    from convforge_engine import training
+    kept, hung = training._Run.kept, __file__ + ".hung"
+
+    def late(run):
+        if not os.path.exists(hung):
+            os.mkdir(hung)
+            time.sleep(1000)
+        began = time.monotonic()
+        while time.monotonic() < began + 2:
+            pass
+        return kept(run)
+
+    training._Run.kept = late
+"""
 
 
 @pytest.fixture
@@ -25,14 +43,34 @@ def has_ended(process):
         return True
 
 
-def test_a_killed_workers_job_finishes_on_its_replacement(server, client, undisturbed):
-    worker = server.ready_worker()
-    job = under_way(client.train("digits", **LONG))
-    os.kill(worker.pid, signal.SIGKILL)
-    assert [epoch.epoch for epoch in job.epochs()] == list(range(1, 41))
-    assert (job.attempt, job.result.weights_sha256) == (2, undisturbed)
-    [replacement] = client.workers()
-    assert replacement.pid != worker.pid
+def test_a_short_fault_run_loses_nothing(request, tmp_path, backend):
+    postgres = request.getfixturevalue("postgres") if backend else None
+    plan = faults.Plan(jobs=10, faults=3, recipes=2, machines=1, timeout_seconds=2)
+    assert faults.run(plan, tmp_path, postgres) == []
+
+
+def test_a_job_that_kills_three_workers_fails_and_says_so(server, client):
+    job = client.train("digits", **ENDLESS)
+    for attempt in (1, 2, 3):
+        until(lambda: (job.refresh().attempt, job.status) == (attempt, "running"))  # noqa: B023
+        os.kill(server.ready_worker().pid, signal.SIGKILL)
+    with pytest.raises(JobFailedError, match="3 workers died"):
+        job.wait()
+    assert f"job {job.id} failed" in (server.data_dir / "server.log").read_text()
+
+
+def test_a_hung_worker_is_replaced_and_a_slow_one_is_not(tmp_path, undisturbed):
+    (tmp_path / "sitecustomize.py").write_text(HANG_THEN_DAWDLE)
+    path = ":".join([str(tmp_path), *sys.path])
+    with LiveServer(tmp_path / "data", PYTHONPATH=path, CONVFORGE_STALL_SECONDS=1) as server:
+        job = server.client.train("digits", **LONG)
+        assert (job.wait().weights_sha256, job.attempt) == (undisturbed, 2)
+        assert "no progress for 1 s" in (server.data_dir / "server.log").read_text()
+        frozen = psutil.Process(server.ready_worker().pid)
+        frozen.suspend()
+        until(lambda: frozen.status() == psutil.STATUS_STOPPED)
+        server.process.kill()
+        until(lambda: has_ended(frozen))  # even so, it does not outlive its supervisor
 
 
 @pytest.mark.parametrize("stop", [signal.SIGTERM, signal.SIGKILL])
@@ -51,7 +89,7 @@ def test_a_job_and_its_stream_outlive_the_server(tmp_path, undisturbed, stop):
             with LiveServer(tmp_path, port=first.port, **settings):
                 seen += rest.result()
     assert [epoch.epoch for epoch in seen] == list(range(1, 41))
-    assert (job.attempt, job.result.weights_sha256) == (2, undisturbed)
+    assert (job.attempt, job.result.weights_sha256) == (1, undisturbed)
 
 
 def test_uploads_cut_short_by_kills_are_finished_or_cleared_away(tmp_path):
@@ -72,7 +110,7 @@ def test_a_worker_that_cannot_start_says_why_and_is_tried_less_and_less_often(tm
     (broken := tmp_path / "broken").touch()
     (tmp_path / "sitecustomize.py").write_text(
         "import os, sys\n"
-        f"""if '"type":"cpu"' in sys.orig_argv[-1] and os.path.exists({str(broken)!r}):\n"""
+        f"if sys.orig_argv[-1] == 'cpu' and os.path.exists({str(broken)!r}):\n"
         "    sys.modules['dbos'] = None"
     )
     with LiveServer(tmp_path / "data", PYTHONPATH=":".join([str(tmp_path), *sys.path])) as server:

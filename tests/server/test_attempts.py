@@ -1,15 +1,18 @@
 """The rules that keep a job right when its worker is cancelled, superseded or broken."""
 
+from types import SimpleNamespace
+
 import pytest
 
 from convforge_engine.cpu.device import Cpu
 from convforge_engine.errors import GpuFaultError
 from convforge_server.jobs import MAX_WORKERS_LOST
 from convforge_server.queue import Attempt
-from convforge_server.records import Failure, JobSpec
+from convforge_server.records import LOCAL_ADMIN, Failure, JobSpec
 from convforge_server.services import Services
 from convforge_server.settings import Settings
 from convforge_server.submission import submit
+from convforge_server.worker import recovery
 from convforge_server.worker.datasets import RecentDatasets
 from convforge_server.worker.runner import Runner
 from tests.live_server import QUICK
@@ -27,7 +30,9 @@ class BrokenDevice:
 
 @pytest.fixture
 def job(services):
-    return submit(services, JobSpec.model_validate({"dataset": "digits"} | QUICK), None)
+    return submit(
+        services, LOCAL_ADMIN, JobSpec.model_validate({"dataset": "digits"} | QUICK), None
+    )
 
 
 def run(services, attempt, device=None):
@@ -50,13 +55,13 @@ def test_a_superseded_attempt_can_write_nothing(services, job):
 
 
 def test_weights_that_lose_the_race_with_a_cancel_are_not_kept(services, job, monkeypatch):
-    save_model = services.files.save_model
+    write = services.files.write
 
     def cancel_meanwhile(*arguments):
         services.jobs.cancel(job.id)
-        return save_model(*arguments)
+        return write(*arguments)
 
-    monkeypatch.setattr(services.files, "save_model", cancel_meanwhile)
+    monkeypatch.setattr(services.files, "write", cancel_meanwhile)
     assert run(services, Attempt(job.id, 1)).status == "cancelled"
     assert not list(services.settings.data_dir.rglob("*.safetensors"))
 
@@ -67,7 +72,24 @@ def test_only_lost_workers_count_against_a_job(services, job):
         assert services.jobs.start(Attempt(job.id, number), "worker")
         services.jobs.requeue(Attempt(job.id, number), worker_lost=lost)
     failed = services.queries.get(job.id)
-    assert (failed.status, failed.error.code) == ("failed", "worker_lost")
+    assert (failed.status, failed.attempt, failed.error.code) == ("failed", 3, "worker_lost")
+
+
+def test_a_worker_lost_before_it_started_a_job_does_not_count(services, job):
+    services.jobs.requeue(Attempt(job.id, 1), worker_lost=True)
+    assert services.jobs.start(Attempt(job.id, 2), "worker").attempt == 1
+
+
+def test_after_an_outage_workers_get_time_to_be_heard(services, monkeypatch):
+    now = [0]
+    monkeypatch.setattr(recovery, "time", SimpleNamespace(monotonic=lambda: now[0]))
+    watch = recovery.Recovery(services)
+    services.workers.update(worker_id := services.workers.add("cpu"), heartbeat_at=0)
+    for now[0] in range(100, 100 + services.settings.worker_timeout_seconds + 1):
+        assert services.workers.registered() == {worker_id: False}
+        watch.note_heartbeat()
+        watch.release_silent()
+    assert not services.workers.registered()
 
 
 def test_lack_of_memory_fails_the_job_and_spares_the_worker(services, job):
@@ -77,7 +99,7 @@ def test_lack_of_memory_fails_the_job_and_spares_the_worker(services, job):
 
 
 def test_weights_that_cannot_be_saved_fail_the_job(services, job):
-    (services.settings.data_dir / "files").write_text("in the way")
+    services.files.write("jobs", b"in the way")
     assert run(services, Attempt(job.id, 1)).error.code == "storage_failed"
 
 
@@ -92,9 +114,9 @@ def test_a_fault_fails_the_job_and_ends_the_worker(services, job, error, code):
 
 def test_the_default_type_is_gpu_even_while_its_worker_starts(services):
     services.workers.add("gpu", problem="Too old.")
-    assert submit(services, JobSpec(dataset="digits"), None).type == "cpu"
+    assert submit(services, LOCAL_ADMIN, JobSpec(dataset="digits"), None).type == "cpu"
     services.workers.add("gpu")
-    job = submit(services, JobSpec(dataset="digits"), None)
+    job = submit(services, LOCAL_ADMIN, JobSpec(dataset="digits"), None)
     assert (job.type, job.progress.waiting) == ("gpu", "The GPU worker is starting.")
 
 

@@ -5,10 +5,14 @@ import sys
 import traceback
 
 try:
+    from convforge_server.worker.opening import Opening
     from convforge_server.worker.orders import Orders
+
+    orders = Orders.model_validate_json(sys.stdin.readline())
+    opening = None if orders.type == "dataset" else Opening(orders.type, orders)
     from convforge_server.worker.process import work
 
-    work(Orders.model_validate_json(sys.stdin.readline()))
+    work(orders, opening)
 except Exception as error:
     traceback.print_exc()
     print(f"{type(error).__name__}: {' '.join(str(error).split())}", flush=True)

@@ -10,18 +10,17 @@ import os
 import signal
 import threading
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
 from typing import NamedTuple, NoReturn
 
-from convforge_engine.devices import DeviceType, open_device
 from convforge_engine.errors import DatasetError
 from convforge_server.datasets import DELETED_TOPIC
 from convforge_server.lifeline import when_input_closes
 from convforge_server.logs import about, configure_logging
 from convforge_server.queue import Attempt
 from convforge_server.services import Services
+from convforge_server.worker.opening import Opening
 from convforge_server.worker.orders import Orders
 from convforge_server.worker.outages import Patience
 from convforge_server.worker.pulse import Doing, Pulse
@@ -38,7 +37,7 @@ class _Skill(NamedTuple):
     save: Callable[[float], None] = lambda _: None  # what it can, in that many seconds
 
 
-def work(orders: Orders) -> NoReturn:
+def work(orders: Orders, opening: Opening | None) -> NoReturn:
     skill: _Skill | None = None
     stopping = threading.Event()
 
@@ -57,10 +56,10 @@ def work(orders: Orders) -> NoReturn:
     configure_logging(orders.settings)
     services, patience = Services(orders.settings), Patience()
     workers = services.workers
-    if orders.type == "dataset":
+    if opening is None:
         skill = _decoding(services)
     else:
-        skill = _training(services, orders.type, orders)
+        skill = _training(services, orders.worker_id, opening)
         signal.signal(signal.SIGTERM, on_sigterm)
 
     def run(attempt: Attempt) -> None:
@@ -92,31 +91,27 @@ def _decoding(services: Services) -> _Skill:
     return _Skill("CPU, decoding uploads", Decoder(services).run)
 
 
-def _training(services: Services, device_type: DeviceType, orders: Orders) -> _Skill:
+def _training(services: Services, worker_id: str, opening: Opening) -> _Skill:
     from convforge_server.worker.datasets import RecentDatasets
     from convforge_server.worker.runner import Runner
 
-    # CUDA's current context belongs to a thread, so one thread does all the device's work.
-    device_thread = ThreadPoolExecutor(max_workers=1)
-    kernels = orders.settings.data_dir / "kernels"
-    opening = device_thread.submit(open_device, device_type, orders.gpu_index, cache_dir=kernels)
     datasets = RecentDatasets(services)
-    # With no job waiting, the last job's dataset is loaded: the next job probably wants it too.
-    newest = Patience().database(services.queries.newest, device_type)
-    if newest and newest.status == "succeeded":
+    # The last job's dataset is loaded, if it has been trained on: the next job probably wants it.
+    newest = Patience().database(services.queries.newest, opening.type)
+    if newest and newest.progress["step"]:
         with suppress(DatasetError, OSError):
             dataset = datasets.get(newest.spec["dataset"])
             _ = dataset.normalisation, [split.digests for split in dataset.splits.values()]
-    device = opening.result()
-    runner = Runner(services, orders.worker_id, device, datasets)
+    device = opening.device.result()
+    runner = Runner(services, worker_id, device, datasets)
 
     def free_deleted() -> None:
         with services.bell.listen(DELETED_TOPIC) as listener:
             while listener.take():
-                device_thread.submit(datasets.drop_deleted)
+                opening.thread.submit(datasets.drop_deleted)
 
     def run(attempt: Attempt) -> None:
-        device_thread.submit(runner.run, attempt).result()
+        opening.thread.submit(runner.run, attempt).result()
 
     threading.Thread(target=free_deleted, daemon=True).start()
     return _Skill(device.name, run, runner.stop)

@@ -72,7 +72,6 @@ class Runner:
         if self.stopping.is_set():  # the signal may have ended the processes that it trains in
             self.patience.database(self.services.jobs.requeue, attempt, worker_lost=False)
         else:
-            log.info("%s", failure.message)
             self.patience.database(self.services.jobs.fail, attempt, failure)
 
 
