@@ -20,7 +20,7 @@ from convforge_server.errors import ConflictError
 from convforge_server.files import Files
 from convforge_server.ids import first_id_at, new_id
 from convforge_server.jobs import ACTIVE, MAX_WORKERS_LOST
-from convforge_server.queue import Attempt, Queue
+from convforge_server.queue import Attempt, Entry, Queue
 from convforge_server.records import DatasetProgress, Failure
 from convforge_server.store.database import Row, read_all, writing
 from convforge_server.store.dataset_queries import DatasetQueries
@@ -178,7 +178,9 @@ class Datasets:
         return writing(self._database, f"datasets of {owner}")
 
     def _enqueue(self, transaction: sa.Connection, row: Row) -> None:
-        self._queue.add(transaction, Attempt(row.id, row.attempt), "dataset", row.owner, priority=0)
+        self._queue.add_all(
+            transaction, [Entry(Attempt(row.id, row.attempt), "dataset", row.owner)]
+        )
 
 
 def upload_key(dataset_id: str) -> str:

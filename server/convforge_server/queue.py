@@ -1,8 +1,9 @@
 """The durable queue, on DBOS: one queue for each type of worker, one workflow for each attempt."""
 
+import json
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import NamedTuple, NoReturn, get_args
 
 import sqlalchemy as sa
@@ -22,6 +23,19 @@ POLL_SECONDS = 1.0  # behind the bell
 NEXT_JOB_DELAYS = (0.001, 0.002, 0.004, 0.008, 0.016, 0.064, 0.256)
 PURGE_BATCH = 1000
 
+# One round trip for any number of workflows, where DBOS's client would take two for each.
+_ENQUEUE = sa.text("""
+    SELECT count(dbos.enqueue_workflow(
+        workflow_name, queue_name, arguments,
+        workflow_id => workflow_id, app_version => app_version, priority => priority,
+        queue_partition_key => queue_partition_key, application_name => :application
+    ))
+    FROM json_to_recordset(CAST(:workflows AS json)) AS workflows(
+        workflow_name text, queue_name text, arguments json[],
+        workflow_id text, app_version text, priority int, queue_partition_key text
+    )
+""")
+
 
 class Attempt(NamedTuple):
     id: str  # a job's or a dataset's
@@ -34,6 +48,14 @@ class Attempt(NamedTuple):
     def parse(cls, name: str) -> "Attempt":
         id_, number = name.split(":")
         return cls(id_, int(number))
+
+
+class Entry(NamedTuple):
+    attempt: Attempt
+    worker_type: WorkerType
+    owner: str
+    priority: int = 0
+    ahead: bool = False  # of the owner's other entries with that priority
 
 
 class Queue:
@@ -73,19 +95,19 @@ class Queue:
         *,
         ahead: bool = False,
     ) -> None:
-        """Call `wake` once the transaction has committed.
+        self.add_all(transaction, [Entry(attempt, worker_type, owner, priority, ahead)])
 
-        `ahead` puts it before the owner's other entries of that priority.
-        """
-        options: EnqueueOptions = {
-            "workflow_name": WORKFLOW,
-            "workflow_id": str(attempt),
-            "app_version": APPLICATION_VERSION,
-            "queue_name": worker_type,
-            "queue_partition_key": owner,
-            "priority": 2 * (1 + MAX_PRIORITY - priority) - ahead,  # DBOS runs 1 first
-        }
-        self._client.enqueue_in_transaction(transaction, options, *attempt)
+    def add_all(self, transaction: sa.Connection, entries: Iterable[Entry]) -> None:
+        """Call `wake` once the transaction has committed."""
+        workflows = [(_options(entry), entry.attempt) for entry in entries]
+        if is_postgres(self._database):
+            listed = json.dumps(
+                [{**options, "arguments": attempt} for options, attempt in workflows]
+            )
+            transaction.execute(_ENQUEUE, {"workflows": listed, "application": APPLICATION})
+        else:
+            for options, attempt in workflows:
+                self._client.enqueue_in_transaction(transaction, options, *attempt)
 
     def wake(self, worker_type: WorkerType) -> None:
         self._bell.ring(worker_type, "job")
@@ -163,3 +185,14 @@ class Queue:
                 if not busy.is_set():
                     DBOS.wake_queue(worker_type)
                 listener.take()
+
+
+def _options(entry: Entry) -> EnqueueOptions:
+    return {
+        "workflow_name": WORKFLOW,
+        "workflow_id": str(entry.attempt),
+        "app_version": APPLICATION_VERSION,
+        "queue_name": entry.worker_type,
+        "queue_partition_key": entry.owner,
+        "priority": 2 * (1 + MAX_PRIORITY - entry.priority) - entry.ahead,  # DBOS runs 1 first
+    }

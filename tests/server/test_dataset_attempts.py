@@ -130,7 +130,7 @@ def test_a_deletion_waits_for_a_job_that_is_being_queued_on_it(any_services, mon
         deletions.append(pool.submit(delete, services, dataset_id))
         assert not wait(deletions, timeout=0.2).done
 
-    before(monkeypatch, services.queue, "add", race)
+    before(monkeypatch, services.queue, "add_all", race)
     with ThreadPoolExecutor() as pool:
         submit(services, LOCAL_ADMIN, JobSpec(dataset=dataset_id), None)
     assert deletions[0].exception().code == "dataset_in_use"

@@ -9,7 +9,7 @@ from sqlalchemy.exc import IntegrityError
 
 from convforge_server.errors import StartupError
 from convforge_server.postgres_bell import PostgresBell
-from convforge_server.queue import Attempt
+from convforge_server.queue import Attempt, Entry
 from convforge_server.settings import read_settings
 from convforge_server.store.batches import Batches
 from convforge_server.store.database import open_postgres
@@ -121,12 +121,13 @@ def test_a_url_of_another_kind_is_refused(monkeypatch, tmp_path, name, value):
 
 def test_withdrawn_entries_are_purged_and_waiting_ones_stay(any_services):
     queue, database = any_services.queue, any_services.database
+    kept, withdrawn = (Entry(Attempt(name, 1), "cpu", "ann") for name in ("0123", "withdrawn"))
     with database.begin() as transaction:
-        for name in ("kept", "withdrawn"):
-            queue.add(transaction, Attempt(name, 1), "cpu", "ann", priority=0)
-        queue.withdraw(transaction, Attempt("withdrawn", 1))
+        queue.add_all(transaction, [kept, withdrawn])
+        queue.withdraw(transaction, withdrawn.attempt)
     queue.purge()
-    assert [entry.workflow_id for entry in queue._client.list_workflows()] == ["kept:1"]
+    [left] = queue._client.list_workflows()
+    assert (left.workflow_id, list(left.input["args"])) == ("0123:1", ["0123", 1])
 
 
 def test_one_bad_write_does_not_fail_those_that_shared_its_transaction():
