@@ -6,6 +6,7 @@ import sys
 import threading
 
 import uvicorn
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from convforge_server.access import Access
 from convforge_server.app import create_app
@@ -14,6 +15,7 @@ from convforge_server.services import Services
 from convforge_server.store.tokens import Tokens
 from convforge_server.streams import Streams
 
+MAX_HEADER_BYTES = 2**16
 FIRST_TOKEN = """
 This server needs tokens. Here is the first, an admin's. It is not shown again:
 
@@ -21,6 +23,26 @@ This server needs tokens. Here is the first, an admin's. It is not shown again:
 
 Make one for each user with `convforge-server token create NAME`.
 """
+
+
+class _Protocol(HttpToolsProtocol):
+    """httptools by itself would gather headers without end, before any token is checked."""
+
+    _unfinished_bytes = 0
+
+    def data_received(self, data: bytes) -> None:
+        self._unfinished_bytes += len(data)
+        super().data_received(data)
+        if self._unfinished_bytes > MAX_HEADER_BYTES and not self.transport.is_closing():
+            self.send_400_response(f"Headers may hold {MAX_HEADER_BYTES:,} bytes at most.")
+
+    def on_headers_complete(self) -> None:
+        self._unfinished_bytes = 0
+        super().on_headers_complete()
+
+    def on_body(self, body: bytes) -> None:
+        self._unfinished_bytes = 0
+        super().on_body(body)
 
 
 class _Server(uvicorn.Server):
@@ -31,6 +53,7 @@ class _Server(uvicorn.Server):
             create_app(services, self._streams, access),
             log_config=None,
             access_log=False,
+            http=_Protocol,
             ws="none",
             timeout_keep_alive=75,  # longer than clients', so that they close first
             timeout_graceful_shutdown=3,

@@ -89,7 +89,9 @@ def create(name: str, user: str | None, admin: bool, data_dir: Path | None) -> N
     """Print a new token. It cannot be shown again."""
     from convforge_server.records import Caller
 
-    click.echo(_tokens(data_dir).create(name, Caller(user or name, admin)))
+    tokens, holder = _tokens(data_dir), Caller(user or name, admin)
+    click.echo(tokens.create(name, holder))
+    click.echo(f"That token is {holder.user}'s, for servers on {tokens.place}.", err=True)
 
 
 @token.command("list")

@@ -1,5 +1,8 @@
+import socket
+
 import pytest
 
+from convforge_server.api import MAX_HEADER_BYTES
 from convforge_server.guard import MAX_BODY_BYTES
 from tests.live_server import problem
 
@@ -61,6 +64,12 @@ def test_a_body_over_the_limit_is_refused(http, chunked):
     content = b" " * (MAX_BODY_BYTES + 1)
     response = http.post("/jobs", content=iter([content]) if chunked else content, headers=JSON)
     assert problem(response, 413)["code"] == "body_too_large"
+
+
+def test_headers_over_the_limit_are_refused_before_they_end(server):
+    with socket.create_connection(("127.0.0.1", server.port), timeout=30) as connection:
+        connection.sendall(b"GET /jobs HTTP/1.1\r\nX: ".ljust(MAX_HEADER_BYTES + 1, b"a"))
+        assert connection.recv(100).startswith(b"HTTP/1.1 400")
 
 
 @pytest.mark.parametrize(

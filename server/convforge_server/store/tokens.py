@@ -20,6 +20,7 @@ _HOLDER = sa.select(tokens.c.owner, tokens.c.admin).where(tokens.c.sha256 == sa.
 class Tokens:
     def __init__(self, database: sa.Engine) -> None:
         self._database = database
+        self.place = f"the database {database.url.database}"
 
     def create(self, name: str, holder: Caller) -> str:
         """Returns the secret, which is kept nowhere."""
