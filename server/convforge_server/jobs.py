@@ -24,7 +24,7 @@ from convforge_server.errors import ConflictError
 from convforge_server.files import Files
 from convforge_server.ids import new_id
 from convforge_server.job_files import JobFiles, Saved
-from convforge_server.queue import Attempt, Queue
+from convforge_server.queue import Attempt, Entry, Queue
 from convforge_server.records import (
     Epoch,
     EventKind,
@@ -91,8 +91,7 @@ class Jobs:
         with self._database.begin() as transaction:
             rows = list(transaction.execute(_INSERT, [*map(_first_row, new_jobs)]))
             transaction.execute(_INSERT_EVENT, [*map(_first_event, rows)])
-            for row in rows:
-                self._enqueue(transaction, row)
+            self._enqueue(transaction, *rows)
         for device_type in {row.type for row in rows}:
             self._queue.wake(device_type)
         for row in rows:
@@ -254,10 +253,13 @@ class Jobs:
         elif row.status in ("paused", "cancelled"):
             self._queue.withdraw(transaction, Attempt(row.id, row.turn))
 
-    def _enqueue(self, transaction: sa.Connection, row: Row) -> None:
+    def _enqueue(self, transaction: sa.Connection, *rows: Row) -> None:
         """A job that comes back keeps its place, ahead of those that have never left the queue."""
-        attempt = Attempt(row.id, row.turn)
-        self._queue.add(transaction, attempt, row.type, row.owner, row.priority, ahead=row.turn > 1)
+        entries = [
+            Entry(Attempt(row.id, row.turn), row.type, row.owner, row.priority, ahead=row.turn > 1)
+            for row in rows
+        ]
+        self._queue.add_all(transaction, entries)
 
     def _announce_status(self, row: Row) -> None:
         if row.status == "queued":

@@ -12,7 +12,7 @@ from convforge_server.records import LOCAL_ADMIN, Failure, JobSpec
 from convforge_server.services import Services
 from convforge_server.settings import Settings
 from convforge_server.submission import submit
-from convforge_server.worker import recovery
+from convforge_server.worker import recovery, runner
 from convforge_server.worker.datasets import RecentDatasets
 from convforge_server.worker.runner import Runner
 from tests.live_server import QUICK
@@ -98,7 +98,8 @@ def test_lack_of_memory_fails_the_job_and_spares_the_worker(services, job):
     assert "batch_size" in error.message
 
 
-def test_weights_that_cannot_be_saved_fail_the_job(services, job):
+def test_weights_that_cannot_be_saved_fail_the_job(services, job, monkeypatch):
+    monkeypatch.setattr(runner, "STORAGE_WAIT_SECONDS", (0, 0))
     services.files.write("jobs", b"in the way")
     assert run(services, Attempt(job.id, 1)).error.code == "storage_failed"
 

@@ -4,8 +4,9 @@ import logging
 import math
 import threading
 import time
-from collections.abc import Generator
+from collections.abc import Callable, Generator
 from contextlib import closing
+from typing import TypeVar
 
 from convforge_engine import training
 from convforge_engine.backend import Device
@@ -26,8 +27,10 @@ from convforge_server.worker.reporter import Reporter
 
 log = logging.getLogger(__name__)
 
+T = TypeVar("T")
+
 CHECKPOINT_SHARE = 0.05  # of a job's time at most; a large network's checkpoints are spaced out
-STORAGE_WAIT_SECONDS = 300  # the longest wait for a file store that is full or away
+STORAGE_WAIT_SECONDS = (10.0, 300.0)  # the least and most, for a file store that is full or away
 
 
 class Runner:
@@ -87,11 +90,10 @@ class _Turn:
         self._wanted = True  # until the job is found paused, cancelled or with another worker
         self._giving_way = False
         self._began = time.perf_counter()
-        known_epochs = 0
+        self._known_epochs = 0
         if row.turn > 1:
-            known_epochs = len(self._database(self._services.queries.describe, row).history)
-        self._reporter = Reporter(self._jobs, attempt, Progress(**row.progress), known_epochs)
-        self._known_epochs = known_epochs
+            self._known_epochs = len(self._database(self._services.queries.describe, row).history)
+        self._reporter = Reporter(self._jobs, attempt, Progress(**row.progress), self._known_epochs)
 
     def run(self) -> None:
         runner = self._runner
@@ -112,8 +114,8 @@ class _Turn:
 
     def _load(self) -> Generator[training.Event, None, None]:
         spec = JobSpec.model_validate(self._row.spec | {"model": self._row.blocks})
-        dataset = self._runner.datasets.get(spec.dataset)
-        parent = self._services.trained_model(spec.parent) if spec.parent else None
+        dataset = self._storage(self._runner.datasets.get, spec.dataset)
+        parent = self._storage(self._services.trained_model, spec.parent) if spec.parent else None
         resume = self._read_checkpoint()
         # An epoch that ended just as the job was paused is in the checkpoint alone.
         for epoch in resume.position.history[self._known_epochs :] if resume else ():
@@ -125,10 +127,7 @@ class _Turn:
         if not (key := self._row.checkpoint_file):
             return None
         try:
-            read = self._runner.patience.storage(
-                self._storage_wait(), lambda: self._services.files.read(key)
-            )
-            checkpoint = Checkpoint.from_safetensors(read)
+            checkpoint = Checkpoint.from_safetensors(self._storage(self._services.files.read, key))
         except (FileNotFoundError, InvalidModelError) as error:
             log.warning("starts again, which gives the same weights. The cause: %s", error)
             return None
@@ -182,12 +181,12 @@ class _Turn:
         setup = {"setup_seconds": finished.result.setup_seconds + load_seconds}
         result = Result(**vars(finished.result) | setup, build=VERSION)
         content, report = finished.model.to_safetensors(), finished.report.model_dump_json()
-        model = self._runner.patience.storage(
-            self._storage_wait(), lambda: self._jobs.files.save(self._attempt, "model", content)
-        )
+        model = self._storage(self._jobs.files.save, self._attempt, "model", content)
         progress = self._reporter.final_progress
         self._database(self._jobs.succeed, self._attempt, progress, result, model, report)
 
-    def _storage_wait(self) -> float:
-        """No longer than it would take to run the job again."""
-        return float(min(time.time() - self._row.started_at, STORAGE_WAIT_SECONDS))
+    def _storage(self, call: Callable[..., T], *arguments: object) -> T:
+        """Waits for the store about as long as it would take to run the job again."""
+        least, most = STORAGE_WAIT_SECONDS
+        seconds = min(max(least, time.time() - self._row.started_at), most)
+        return self._runner.patience.storage(seconds, lambda: call(*arguments))
