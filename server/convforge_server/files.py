@@ -124,7 +124,7 @@ class _Bucket(Files):
             "s3",
             skip_instance_cache=True,
             use_listings_cache=False,  # other machines write too
-            max_concurrency=4,  # each part of a large file takes 50 MB of memory
+            max_concurrency=2,  # each part of a large file takes 50 MB of memory
             config_kwargs={"retries": {"mode": "standard", "max_attempts": 2}},
         )
 

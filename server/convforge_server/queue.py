@@ -85,18 +85,6 @@ class Queue:
                 polling_interval_sec=POLL_SECONDS,
             )
 
-    def add(
-        self,
-        transaction: sa.Connection,
-        attempt: Attempt,
-        worker_type: WorkerType,
-        owner: str,
-        priority: int,
-        *,
-        ahead: bool = False,
-    ) -> None:
-        self.add_all(transaction, [Entry(attempt, worker_type, owner, priority, ahead)])
-
     def add_all(self, transaction: sa.Connection, entries: Iterable[Entry]) -> None:
         """Call `wake` once the transaction has committed."""
         workflows = [(_options(entry), entry.attempt) for entry in entries]

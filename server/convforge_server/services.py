@@ -30,10 +30,12 @@ from convforge_server.store.workers import Workers
 class Services:
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
-        self.database, self.bell = _open_database(settings)
+        with _needing("postgres"):
+            self.database, self.bell = _open_database(settings)
         self.scratch = Scratch(settings.data_dir / "scratch")
         location = settings.storage_url or str(settings.data_dir / "files")
-        self.files = open_files(location, self.scratch)
+        with _needing("s3"):
+            self.files = open_files(location, self.scratch)
         self.queue = Queue(self.database, self.bell)
         self.workers = Workers(self.database, settings.worker_timeout_seconds)
         self.queries = JobQueries(self.database, self.workers)
@@ -90,6 +92,15 @@ def _open_database(settings: Settings) -> tuple[sa.Engine, Bell]:
 
     database = open_postgres(settings.database_url)
     return database, PostgresBell(database.url)
+
+
+@contextmanager
+def _needing(extra: str) -> Iterator[None]:
+    try:
+        yield
+    except ImportError as error:
+        advice = f'From the project\'s folder, run: pip install ".[server,{extra}]"'
+        raise StartupError(f"These settings need the {extra} extra. {advice}") from error
 
 
 @contextmanager

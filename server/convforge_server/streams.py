@@ -3,6 +3,7 @@
 import asyncio
 import logging
 from collections.abc import AsyncIterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, field
 
@@ -36,6 +37,7 @@ class Streams:
         self._bell = bell
         self._open: set[_Stream] = set()
         self._closing = False
+        self._threads = ThreadPoolExecutor(READERS + 1)  # slow uploads can fill the loop's own
         self._readers = asyncio.Semaphore(READERS)
         self._unstarted: dict[tuple[str, int], asyncio.Task[_Read | None]] = {}
 
@@ -85,7 +87,9 @@ class Streams:
             async with self._readers:
                 del self._unstarted[job_id, after]
                 with suppress(SQLAlchemyError):  # the poll logs an outage
-                    return await asyncio.to_thread(self._read, job_id, after)
+                    return await asyncio.wrap_future(
+                        self._threads.submit(self._read, job_id, after)
+                    )
                 return None
 
         if (job_id, after) not in self._unstarted:
@@ -112,7 +116,8 @@ class Streams:
                 continue
             try:
                 job_ids = {stream.job_id for stream in streams}
-                latest = await asyncio.to_thread(self._queries.last_events, job_ids)
+                asking = self._threads.submit(self._queries.last_events, job_ids)
+                latest = await asyncio.wrap_future(asking)
             except SQLAlchemyError as error:
                 log.warning("could not poll for events: %s", getattr(error, "orig", error))
             else:
