@@ -1,7 +1,9 @@
 """The durable queue, on DBOS: one queue for each type of worker, one workflow for each attempt."""
 
+import json
 import threading
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Iterable
 from typing import NamedTuple, NoReturn, get_args
 
 import sqlalchemy as sa
@@ -9,6 +11,7 @@ from dbos import DBOS, DBOSClient, DBOSPortableJSONSerializer, EnqueueOptions
 
 from convforge_server.bell import Bell
 from convforge_server.records import MAX_PRIORITY, WorkerType
+from convforge_server.store.database import is_postgres, read_all
 
 # Queued workflows are found by these names, so changing one strands the jobs of older versions.
 APPLICATION = "convforge"
@@ -18,6 +21,20 @@ WORKFLOW = "run_attempt"
 POLL_SECONDS = 1.0  # behind the bell
 # DBOS frees a worker's place a moment after the workflow returns, and does not say when.
 NEXT_JOB_DELAYS = (0.001, 0.002, 0.004, 0.008, 0.016, 0.064, 0.256)
+PURGE_BATCH = 1000
+
+# One round trip for any number of workflows, where DBOS's client would take two for each.
+_ENQUEUE = sa.text("""
+    SELECT count(dbos.enqueue_workflow(
+        workflow_name, queue_name, arguments,
+        workflow_id => workflow_id, app_version => app_version, priority => priority,
+        queue_partition_key => queue_partition_key, application_name => :application
+    ))
+    FROM json_to_recordset(CAST(:workflows AS json)) AS workflows(
+        workflow_name text, queue_name text, arguments json[],
+        workflow_id text, app_version text, priority int, queue_partition_key text
+    )
+""")
 
 
 class Attempt(NamedTuple):
@@ -26,6 +43,19 @@ class Attempt(NamedTuple):
 
     def __str__(self) -> str:
         return f"{self.id}:{self.number}"
+
+    @classmethod
+    def parse(cls, name: str) -> "Attempt":
+        id_, number = name.split(":")
+        return cls(id_, int(number))
+
+
+class Entry(NamedTuple):
+    attempt: Attempt
+    worker_type: WorkerType
+    owner: str
+    priority: int = 0
+    ahead: bool = False  # of the owner's other entries with that priority
 
 
 class Queue:
@@ -39,6 +69,10 @@ class Queue:
             retry_connection_errors=False,
             lazy=True,
         )
+        # DBOS's client can neither use our transaction to cancel, nor list without a full scan.
+        columns = ("workflow_uuid", "status", "queue_name", "executor_id", "completed_at")
+        schema = "dbos" if is_postgres(database) else None
+        self._entries = sa.table("workflow_status", *map(sa.column, columns), schema=schema)
 
     def prepare(self) -> None:
         """Creates or upgrades the queue's own tables."""
@@ -51,35 +85,44 @@ class Queue:
                 polling_interval_sec=POLL_SECONDS,
             )
 
-    def add(
-        self,
-        transaction: sa.Connection,
-        attempt: Attempt,
-        worker_type: WorkerType,
-        owner: str,
-        priority: int,
-    ) -> None:
+    def add_all(self, transaction: sa.Connection, entries: Iterable[Entry]) -> None:
         """Call `wake` once the transaction has committed."""
-        options: EnqueueOptions = {
-            "workflow_name": WORKFLOW,
-            "workflow_id": str(attempt),
-            "app_version": APPLICATION_VERSION,
-            "queue_name": worker_type,
-            "queue_partition_key": owner,
-            "priority": 1 + MAX_PRIORITY - priority,  # DBOS runs 1 first
-        }
-        self._client.enqueue_in_transaction(transaction, options, *attempt)
+        workflows = [(_options(entry), entry.attempt) for entry in entries]
+        if is_postgres(self._database):
+            listed = json.dumps(
+                [{**options, "arguments": attempt} for options, attempt in workflows]
+            )
+            transaction.execute(_ENQUEUE, {"workflows": listed, "application": APPLICATION})
+        else:
+            for options, attempt in workflows:
+                self._client.enqueue_in_transaction(transaction, options, *attempt)
 
     def wake(self, worker_type: WorkerType) -> None:
         self._bell.ring(worker_type, "job")
 
-    def taken_by(self, worker_id: str) -> list[tuple[str | None, Attempt]]:
-        """The attempts that a worker took and has not finished, each after its queue's name."""
-        workflows = self._client.list_workflows(
-            executor_id=worker_id, status="PENDING", load_input=False, load_output=False
+    def withdraw(self, transaction: sa.Connection, attempt: Attempt) -> None:
+        """Does nothing if a worker has taken it."""
+        entry = self._entries.c
+        transaction.execute(
+            sa.update(self._entries)
+            .where(entry.workflow_uuid == str(attempt), entry.status == "ENQUEUED")
+            .values(status="CANCELLED", completed_at=int(time.time() * 1000))
         )
-        names = [(each.queue_name, each.workflow_id.split(":")) for each in workflows]
-        return [(queue, Attempt(id_, int(number))) for queue, (id_, number) in names]
+
+    def taken(self) -> list[tuple[str, str, Attempt]]:
+        """The attempts that are taken and not finished, each after its worker's id and type."""
+        entry = self._entries.c
+        pending = entry.status == sa.literal_column("'PENDING'")  # as in its partial index
+        query = sa.select(entry.executor_id, entry.queue_name, entry.workflow_uuid).where(pending)
+        rows = read_all(self._database, query)
+        return [(worker, queue, Attempt.parse(name)) for worker, queue, name in rows]
+
+    def purge(self) -> None:
+        """Deletes the entries that have finished or were withdrawn."""
+        entry = self._entries.c
+        ended = sa.select(entry.workflow_uuid).where(entry.completed_at > 0).limit(PURGE_BATCH)
+        while rows := read_all(self._database, ended):
+            self._client.delete_workflows([row.workflow_uuid for row in rows])
 
     def forget(self, attempt: Attempt) -> None:
         self._client.delete_workflow(str(attempt))
@@ -116,6 +159,7 @@ class Queue:
                 "system_database_engine": self._database,
                 "serializer": DBOSPortableJSONSerializer(),
                 "run_migrations": False,
+                "use_listen_notify": False,  # for messages, which we do not send
                 "log_level": "WARNING",
             }
         )
@@ -126,5 +170,17 @@ class Queue:
             threading.Thread(target=look_for_next_job, daemon=True).start()
             on_ready()
             while True:
-                DBOS.wake_queue(worker_type)
+                if not busy.is_set():
+                    DBOS.wake_queue(worker_type)
                 listener.take()
+
+
+def _options(entry: Entry) -> EnqueueOptions:
+    return {
+        "workflow_name": WORKFLOW,
+        "workflow_id": str(entry.attempt),
+        "app_version": APPLICATION_VERSION,
+        "queue_name": entry.worker_type,
+        "queue_partition_key": entry.owner,
+        "priority": 2 * (1 + MAX_PRIORITY - entry.priority) - entry.ahead,  # DBOS runs 1 first
+    }

@@ -4,18 +4,18 @@ import pytest
 from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
 
-from convforge_server.bell import Bell
+from convforge_server.bell import FolderBell
 from convforge_server.errors import StartupError
 from convforge_server.services import Services
 from convforge_server.settings import Settings
 from convforge_server.store.tables import metadata
 
 
-def test_the_migrations_build_the_tables_that_the_code_uses(services):
+def test_the_migrations_build_the_tables_that_the_code_uses(any_services):
     def ours(name, kind, _):
         return kind != "table" or name in metadata.tables
 
-    with services.database.connect() as connection:
+    with any_services.database.connect() as connection:
         context = MigrationContext.configure(connection, opts={"include_name": ours})
         assert compare_metadata(context, metadata) == []
 
@@ -40,7 +40,7 @@ def test_any_name_will_do_for_the_data_folder(tmp_path):
 
 
 def test_a_bell_reaches_every_listener_and_clears_away_dead_ones(tmp_path):
-    bell = Bell(tmp_path)
+    bell = FolderBell(tmp_path)
     os.mkfifo(tmp_path / "news.dead")
     with bell.listen("news") as first, bell.listen("news") as second:
         bell.ring("other", "unheard")

@@ -1,11 +1,13 @@
 """The register of workers. A row counts for as long as its supervisor's heartbeats go on."""
 
+import socket
 from collections.abc import Collection
 
 import sqlalchemy as sa
 
 from convforge_server.ids import new_id
 from convforge_server.records import Worker, WorkerStatus, WorkerType
+from convforge_server.store.database import read_all
 from convforge_server.store.tables import jobs, workers
 
 NOW = sa.extract("epoch", sa.func.now())
@@ -23,7 +25,9 @@ class Workers:
         worker_id = new_id()
         status: WorkerStatus = "unusable" if problem else "starting"
         row = {"id": worker_id, "type": worker_type, "status": status, "problem": problem}
-        self._write(sa.insert(workers).values(row | {"heartbeat_at": NOW}))
+        self._write(
+            sa.insert(workers).values(row | {"host": socket.gethostname(), "heartbeat_at": NOW})
+        )
         return worker_id
 
     def update(self, worker_id: str, **values: str | int | None) -> None:
@@ -32,23 +36,21 @@ class Workers:
     def remove(self, worker_id: str) -> None:
         self._write(sa.delete(workers).where(workers.c.id == worker_id))
 
-    def beat(self, worker_ids: Collection[str]) -> dict[str, WorkerStatus]:
-        """Returns the status of those still registered. The rest were taken for dead."""
+    def beat(self, worker_ids: Collection[str]) -> set[str]:
+        """Returns those still registered. The rest were taken for dead."""
         beat = sa.update(workers).where(workers.c.id.in_(worker_ids)).values(heartbeat_at=NOW)
         with self._database.begin() as connection:
-            rows = connection.execute(beat.returning(workers.c.id, workers.c.status))
-            return {row.id: row.status for row in rows}
+            return set(connection.scalars(beat.returning(workers.c.id)))
 
-    def silent(self) -> list[str]:
-        with self._database.connect() as connection:
-            return list(connection.scalars(sa.select(workers.c.id).where(~self._alive)))
+    def registered(self) -> dict[str, bool]:
+        """Every worker's id, with whether its heartbeats go on."""
+        rows = read_all(self._database, sa.select(workers.c.id, self._alive.label("alive")))
+        return {row.id: row.alive for row in rows}
 
     def all(self) -> list[Worker]:
         """Leaves out the rows that only say why a device has no worker."""
         running = sa.select(jobs.c.id, jobs.c.worker_id).where(jobs.c.status == "running")
-        with self._database.connect() as connection:
-            rows = connection.execute(self._live_rows).all()
-            held = connection.execute(running).all()
+        rows, held = read_all(self._database, self._live_rows), read_all(self._database, running)
         return [
             Worker(**row._asdict(), jobs=[job.id for job in held if job.worker_id == row.id])
             for row in rows
@@ -67,9 +69,8 @@ class Workers:
 
     def _states(self, worker_type: WorkerType) -> dict[WorkerStatus, str | None]:
         """The statuses that workers of this type have, each with a problem if there is one."""
-        with self._database.connect() as connection:
-            rows = connection.execute(self._live_rows)
-            return {row.status: row.problem for row in rows if row.type == worker_type}
+        rows = read_all(self._database, self._live_rows)
+        return {row.status: row.problem for row in rows if row.type == worker_type}
 
     def _write(self, statement: sa.Executable) -> None:
         with self._database.begin() as connection:

@@ -1,16 +1,23 @@
 """Runs one attempt at turning an upload into a dataset."""
 
-from contextlib import suppress
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from typing import TypeVar
 
 from convforge_engine.data.ingest import ingest
 from convforge_engine.data.members import Member
 from convforge_engine.data.upload import Progress
-from convforge_server.datasets import UPLOADS
+from convforge_server.datasets import folder_bytes, upload_key
+from convforge_server.errors import NotFoundError, QuotaError
 from convforge_server.queue import Attempt
-from convforge_server.records import DatasetProgress
+from convforge_server.records import DatasetProgress, Failure
 from convforge_server.services import Services
 from convforge_server.upload import SPOOL, Manifest
+from convforge_server.worker.datasets import STORAGE_WAIT_SECONDS
 from convforge_server.worker.failures import recording_failure
+from convforge_server.worker.outages import Patience
+
+T = TypeVar("T")
 
 
 class _UnwantedError(Exception):
@@ -21,23 +28,42 @@ class Decoder:
     def __init__(self, services: Services) -> None:
         self._services = services
         self._datasets = services.datasets
+        self._patience = Patience()
 
     def run(self, attempt: Attempt) -> None:
         """If this raises, the process cannot be trusted with another upload."""
-        with recording_failure(attempt, self._datasets.fail), suppress(_UnwantedError):
-            self._decode(attempt)
+        with recording_failure(attempt, self._fail), suppress(_UnwantedError, NotFoundError):
+            try:
+                self._decode(attempt)
+            except QuotaError as error:
+                self._fail(attempt, Failure(code=error.code, message=str(error)))
 
     def _decode(self, attempt: Attempt) -> None:
+        services, patiently = self._services, self._patience.database
+
         def report(progress: Progress) -> None:
-            if not self._datasets.report(attempt, DatasetProgress.model_validate(progress)):
+            if not patiently(
+                self._datasets.report, attempt, DatasetProgress.model_validate(progress)
+            ):
                 raise _UnwantedError
 
         report(Progress("unpacking", 0, None))
-        upload = self._services.files.path(f"{UPLOADS}/{attempt.id}")
-        manifest, spool = Manifest.read(upload), upload / SPOOL
-        files = (Member(name, spool, offset, size) for name, offset, size in manifest.parts)
-        limits = self._services.settings.limits
-        with self._services.scratch.folder() as scratch:
-            arrays = scratch / "arrays"
+        row = patiently(services.dataset_queries.row, attempt.id)
+        services.scratch.sweep()  # the last worker here may have died decoding
+        with ExitStack() as stack:
+            key, limits = upload_key(row.id), services.settings.limits
+            upload = self._with_storage(lambda: stack.enter_context(services.files.on_disk(key)))
+            arrays = stack.enter_context(services.scratch.folder()) / "arrays"
+            manifest, spool = Manifest.read(upload), upload / SPOOL
+            files = (Member(name, spool, offset, size) for name, offset, size in manifest.parts)
             summary = ingest(files, arrays, size=manifest.size, limits=limits, progress=report)
-            self._datasets.succeed(attempt, summary, arrays)
+            stored_bytes = folder_bytes(arrays)
+            patiently(services.quotas.check_storage, row.owner, stored_bytes - row.stored_bytes)
+            self._with_storage(lambda: self._datasets.store_arrays(attempt, arrays))
+        patiently(self._datasets.succeed, attempt, row.owner, summary, stored_bytes)
+
+    def _with_storage(self, call: Callable[[], T]) -> T:
+        return self._patience.storage(STORAGE_WAIT_SECONDS, call)
+
+    def _fail(self, attempt: Attempt, failure: Failure) -> None:
+        self._patience.database(self._datasets.fail, attempt, failure)
