@@ -86,7 +86,7 @@ async def refused(_: Request, error: RefusalError) -> Response:
 async def database_failed(_: Request, error: Exception) -> Response:
     """The driver's words name hosts and users, so they go to the log alone."""
     cause = getattr(error, "orig", error)
-    _log_once_a_second(int(time.monotonic()), str(cause).partition("\n")[0] or "no answer")
+    _log_outage("the database", cause)
     if {getattr(cause, name, None) for name in ("sqlite_errorname", "sqlstate")} & DISK_FULL:
         detail = "The disk of the server's database is full. Free some space on it."
         return problem(507, "storage_failed", detail)
@@ -94,9 +94,14 @@ async def database_failed(_: Request, error: Exception) -> Response:
     return problem(503, "database_unavailable", detail, headers={"Retry-After": "1"})
 
 
+def _log_outage(what: str, error: BaseException) -> None:
+    cause = str(error).partition("\n")[0] or "no answer"
+    _log_once(f"could not use {what}: {cause}", in_second=int(time.monotonic()))
+
+
 @lru_cache(16)
-def _log_once_a_second(_second: int, cause: str) -> None:
-    log.error("could not use the database: %s", cause)
+def _log_once(message: str, in_second: int) -> None:
+    log.error(message)
 
 
 def handle_problems(app: FastAPI) -> None:
@@ -127,7 +132,7 @@ def handle_problems(app: FastAPI) -> None:
 
     @app.exception_handler(OSError)
     async def not_stored(_: Request, error: OSError) -> Response:
-        log.error("could not use the stored files", exc_info=error)
+        _log_outage("the stored files", error)
         if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
             detail = f"The server cannot store this: {os.strerror(error.errno)}. Free some space."
             return problem(507, "storage_failed", detail)

@@ -6,6 +6,7 @@ import re
 from contextlib import ExitStack
 from pathlib import Path, PurePosixPath
 
+from anyio import CapacityLimiter, to_thread
 from fastapi import APIRouter, Request, Response
 from fastapi.responses import StreamingResponse
 
@@ -26,6 +27,7 @@ from convforge_server.upload import SPOOL, Manifest
 
 router = APIRouter(prefix="/datasets", tags=["datasets"])
 
+STORING = CapacityLimiter(8)  # threads of their own, since sending to S3 can take minutes
 FIELDS = {
     "name": "What jobs may call it. Left out, the first file's or its folder's.",
     "size": "N, for images of N x N pixels; or HEIGHTxWIDTHxCHANNELS. Left out, it suits them.",
@@ -47,7 +49,7 @@ async def upload_dataset(
         with (folder / SPOOL).open("wb") as spool:
             form = Form(spool, set(FIELDS), settings.max_files)
             await form.read(request, settings.upload_timeout_seconds, check_room)
-        dataset = await asyncio.to_thread(_create, services, caller, form, folder)
+        dataset = await to_thread.run_sync(_create, services, caller, form, folder, limiter=STORING)
     finally:
         await asyncio.to_thread(cleanup.close)  # removing a large file takes a while
     response.headers["Location"] = f"/datasets/{dataset.id}"

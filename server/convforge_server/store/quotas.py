@@ -26,7 +26,7 @@ _SUMS = sa.union_all(
 
 def good_until(rows: int) -> float:
     """When a figure that has just been worked out from so many rows is too old to use."""
-    return time.monotonic() + (rows * SECONDS_KEPT_PER_ROW if rows > MANY_ROWS else 0)
+    return time.monotonic() + rows * SECONDS_KEPT_PER_ROW if rows > MANY_ROWS else 0
 
 
 class Quotas:
@@ -62,5 +62,9 @@ class Quotas:
 
     def check_not_full(self, owner: str) -> None:
         """Quick enough for every submission."""
-        if time.monotonic() >= self._below_limit_until.get(owner, 0):
-            self.check_storage(owner, 1)
+        now = time.monotonic()
+        if until := self._below_limit_until.get(owner):
+            if now < until:
+                return
+            self._below_limit_until[owner] = now + 1  # other threads go on while this one adds up
+        self.check_storage(owner, 1)
