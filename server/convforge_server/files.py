@@ -21,8 +21,8 @@ class Files(ABC):
     location: str
 
     @abstractmethod
-    def prepare(self) -> None:
-        """Creates the store if it is not there."""
+    def create(self) -> None:
+        """Makes the folder or the bucket."""
 
     @abstractmethod
     def write(self, key: str, content: bytes) -> None:
@@ -60,7 +60,7 @@ class _Folder(Files):
         self.location = location
         self._root = Path(location)
 
-    def prepare(self) -> None:
+    def create(self) -> None:
         self._root.mkdir(mode=0o700, parents=True, exist_ok=True)
         _sync(self._root.parent)
 
@@ -128,12 +128,9 @@ class _Bucket(Files):
             config_kwargs={"retries": {"mode": "standard", "max_attempts": 2}},
         )
 
-    def prepare(self) -> None:
+    def create(self) -> None:
         with self._s3() as s3:
-            try:
-                s3.ls(self._root)
-            except FileNotFoundError:
-                s3.makedirs(self._root, exist_ok=True)
+            s3.makedirs(self._root, exist_ok=True)
 
     def write(self, key: str, content: bytes) -> None:
         with self._s3() as s3:

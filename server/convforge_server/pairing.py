@@ -30,13 +30,7 @@ def pair(database: sa.Engine, files: Files) -> None:
                 "for the other servers, and check that a shared folder is mounted. If they are "
                 f"lost for good, put a file there named {MARKER} that holds {ours.id}"
             ) from None
-        files.prepare()
-        if any(map(files.keys, ("jobs", "datasets", "uploads"))):
-            raise StartupError(
-                f"{files.location} holds files that are not this database's. Choose an empty "
-                "place with CONVFORGE_STORAGE_URL."
-            ) from None
-        files.write(MARKER, marker := ours.id.encode())
+        _claim(files, marker := ours.id.encode())
     if marker.strip() != ours.id.encode():
         raise StartupError(
             f"The files in {files.location} belong to another database. Check "
@@ -45,3 +39,16 @@ def pair(database: sa.Engine, files: Files) -> None:
     if not ours.has_store:
         with database.begin() as transaction:
             transaction.execute(sa.update(installation).values(has_store=True))
+
+
+def _claim(files: Files, marker: bytes) -> None:
+    if any(map(files.keys, ("jobs", "datasets", "uploads"))):
+        raise StartupError(
+            f"{files.location} holds files that are not this database's. Choose an empty place "
+            "with CONVFORGE_STORAGE_URL."
+        )
+    try:
+        files.write(MARKER, marker)
+    except FileNotFoundError:  # only then, since keys to a bucket may not allow making one
+        files.create()
+        files.write(MARKER, marker)
