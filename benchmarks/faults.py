@@ -113,7 +113,7 @@ class FaultRun:
         until(lambda: self.request("GET", "/datasets/noise").json()["examples"], "the upload")
         recipes = [recipe(self.chance) for _ in range(plan.recipes)]
         models = [self.submit(spec, f"undisturbed {n}") for n, spec in enumerate(recipes)]
-        until(lambda: not self.unfinished(), "the undisturbed jobs")
+        self.drain()
         faults = [*islice(cycle(FAULTS), plan.faults), RESTART]
         self.chance.shuffle(faults)
         submissions = {}
@@ -125,7 +125,7 @@ class FaultRun:
                     submissions[number] = pool.submit(self.submit, spec, str(number))
                 print(f"{index + 1:3}. {fault}", flush=True)
                 self.strike(fault)
-        until(lambda: not self.unfinished(), "the last jobs", seconds=120 + plan.jobs)
+        self.drain()
         accepted = {each.result(): models[n % plan.recipes] for n, each in submissions.items()}
         return [*self.check_jobs(accepted), *self.check_store({*accepted, *models})]
 
@@ -156,6 +156,11 @@ class FaultRun:
 
     def unfinished(self) -> list[Json]:
         return list(self.listed("/jobs", status=UNFINISHED))
+
+    def drain(self) -> None:
+        while left := len(self.unfinished()):
+            time.sleep(0.05 * left)  # a long list costs the API time
+            until(lambda: len(self.unfinished()) < left, "any job to end")
 
     def workers(self) -> list[Json]:
         return [worker for worker in self.listed("/workers") if worker["type"] == "cpu"]

@@ -42,4 +42,8 @@ def configure_logging(settings: Settings) -> None:
     logging.basicConfig(handlers=handlers)
     logging.raiseExceptions = False  # on a full disk, standard error still has the line
     logging.getLogger("convforge_server").setLevel(logging.INFO)
+    # With a handler, DBOS adds none of its own. The supervisor reports an outage, and only once.
+    queue = logging.getLogger("dbos")
+    queue.addHandler(logging.NullHandler())
+    queue.addFilter(lambda record: "OperationalError" not in record.getMessage())
     logging.getLogger("python_multipart").setLevel(logging.ERROR)  # its sender is told instead
