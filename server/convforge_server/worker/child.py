@@ -14,8 +14,8 @@ from convforge_server import worker
 from convforge_server.worker.orders import Orders
 from convforge_server.worker.pulse import Doing
 
-SAMPLE_SECONDS = 0.5
-BUSY_SHARE = 0.1  # of one core
+SAMPLE_SECONDS = 1
+BUSY_SHARE = 0.03  # of one core; an idle worker uses less
 
 
 class Child:

@@ -29,6 +29,7 @@ log = logging.getLogger("convforge_server.worker")
 
 STOP_SECONDS = 15  # to reach and save a checkpoint, after SIGTERM
 ORPHAN_SECONDS = 2  # the same, once the supervisor has died
+NICENESS = 5  # work that fills the cores lets requests go first; later threads inherit it
 
 
 class _Skill(NamedTuple):
@@ -88,6 +89,7 @@ def work(orders: Orders, opening: Opening | None) -> NoReturn:
 def _decoding(services: Services) -> _Skill:
     from convforge_server.worker.decoder import Decoder
 
+    os.nice(NICENESS)
     return _Skill("CPU, decoding uploads", Decoder(services).run)
 
 
@@ -103,6 +105,8 @@ def _training(services: Services, worker_id: str, opening: Opening) -> _Skill:
             dataset = datasets.get(newest.spec["dataset"])
             _ = dataset.normalisation, [split.digests for split in dataset.splits.values()]
     device = opening.device.result()
+    if opening.type == "cpu":
+        opening.thread.submit(os.nice, NICENESS)
     runner = Runner(services, worker_id, device, datasets)
 
     def free_deleted() -> None:
