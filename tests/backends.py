@@ -127,13 +127,16 @@ class Postgres(_Program):
 
 
 class S3(_Program):
+    """Writes may be held up during its first 15 s."""
+
     def __init__(self):
         self._weed = shutil.which("weed") or shutil.which("weed", path="/opt/seaweedfs/bin")
         if not self._weed:
             raise NotInstalledError("SeaweedFS is not installed (conda-forge's seaweedfs)")
         super().__init__()
-        parts = itertools.product(("master", "volume", "filer", "s3"), ("port", "port.grpc"))
-        self._ports = dict(zip(map(".".join, parts), free_ports(8), strict=True))
+        self._parts = ("master", "volume", "filer", "s3")
+        names = [f"{part}.{kind}" for part in self._parts for kind in ("port", "port.grpc")]
+        self._ports = dict(zip(names, free_ports(len(names)), strict=True))
         self.port = self._ports["s3.port"]
         self.url = f"http://{LOOPBACK}:{self.port}"
         keys = {"accessKey": "convforge", "secretKey": self.password}
@@ -158,6 +161,12 @@ class S3(_Program):
         }
         flags = [f"-{name}={value}" for name, value in options.items()]
         self._launch([self._weed, "server", *flags], env={"HOME": str(self.folder)})
+
+    def stop(self):
+        super().stop()
+        for part in self._parts:  # it has no option to put these elsewhere
+            port = self._ports[f"{part}.port.grpc"]
+            Path(f"/tmp/seaweedfs-{part}-grpc-{port}.sock").unlink(missing_ok=True)
 
     def new_bucket(self):
         """The settings for a bucket not yet made. With them, no client looks elsewhere for keys."""

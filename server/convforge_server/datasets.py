@@ -111,7 +111,8 @@ class Datasets:
     def succeed(self, attempt: Attempt, owner: str, summary: Summary, stored_bytes: int) -> None:
         """Follows `store_arrays`. They are dropped again if the owner already has the same."""
         outcome = {"summary": summary.model_dump(mode="json"), "stored_bytes": stored_bytes}
-        same = datasets.c.summary["digest"].as_string() == summary.digest
+        # As text: PostgreSQL's JSON operators fail on a summary with a NUL in any name.
+        same = sa.cast(datasets.c.summary, sa.Text).contains(f'"digest": "{summary.digest}"')
         same &= datasets.c.owner == owner
         twins = sa.select(datasets.c.folder).where(same, datasets.c.folder.not_in(self._lost(same)))
         with self._writing(owner) as transaction:

@@ -1,6 +1,7 @@
 """Delivers jobs' events to open streams. One bell listener and one slow poll serve them all."""
 
 import asyncio
+import json
 import logging
 from collections.abc import AsyncIterator
 from concurrent.futures import ThreadPoolExecutor
@@ -19,9 +20,11 @@ log = logging.getLogger(__name__)
 
 POLL_SECONDS = 1.0  # behind the bell
 BATCH = 500
+# For each crowd of open streams, up to ten, events wait this long to be read together.
+CROWD, GATHER_SECONDS = 50, 0.01
 READERS = 2  # at once, so that no number of streams holds up requests
 
-_Read = tuple[list[Event], bool]  # and whether the job had finished before it
+_Read = tuple[list[Event], bool]  # and whether no more will come
 
 
 @dataclass(eq=False)
@@ -72,6 +75,7 @@ class Streams:
                 if finished:
                     return
                 await stream.stirred.wait()
+                await asyncio.sleep(min(len(self._open) // CROWD, 10) * GATHER_SECONDS)
         finally:
             self._open.remove(stream)
 
@@ -97,12 +101,14 @@ class Streams:
         return await asyncio.shield(self._unstarted[job_id, after])
 
     def _read(self, job_id: str, after: int) -> _Read:
-        # The status is read first: if it is final, the events read after it are all there are.
+        if events := self._queries.events_after(job_id, after, BATCH):
+            last = events[-1]
+            return events, last.kind == "status" and json.loads(last.data)["status"] not in ACTIVE
         try:
-            finished = self._queries.row(job_id).status not in ACTIVE
+            job = self._queries.row(job_id)
         except NotFoundError:
             return [], True
-        return self._queries.events_after(job_id, after, BATCH), finished
+        return [], job.status not in ACTIVE and job.last_event <= after
 
     def _stir(self, job_ids: set[str]) -> None:
         for stream in self._open:

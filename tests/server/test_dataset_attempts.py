@@ -13,7 +13,7 @@ from convforge_server.errors import InvalidError
 from convforge_server.ids import first_id_at, new_id
 from convforge_server.jobs import MAX_WORKERS_LOST
 from convforge_server.queue import Attempt
-from convforge_server.records import LOCAL_ADMIN, LOCAL_OWNER, JobSpec
+from convforge_server.records import LOCAL_ADMIN, LOCAL_OWNER, Caller, JobSpec
 from convforge_server.submission import submit
 from convforge_server.upload import SPOOL, Manifest, Part
 from convforge_server.worker.datasets import RecentDatasets
@@ -33,13 +33,14 @@ def anywhere(request, open_services, tmp_path):
     )
 
 
-def queue_upload(services, owner=LOCAL_OWNER, name="pets"):
+def queue_upload(services, owner=LOCAL_OWNER, name="pets", files=None):
+    files, sha256 = (files, name) if files else (photos(), "sha256")
     with services.scratch.folder() as scratch:
         (folder := scratch / "upload").mkdir()
         with (folder / SPOOL).open("wb") as spool:
-            parts = [Part(file, spool.tell(), spool.write(png)) for file, png in photos().items()]
+            parts = [Part(file, spool.tell(), spool.write(png)) for file, png in files.items()]
         Manifest(size=None, parts=parts).write(folder)
-        return services.datasets.create(NewDataset(owner, name, "sha256"), folder).id
+        return services.datasets.create(NewDataset(owner, name, sha256), folder).id
 
 
 def decoded(services, *naming):
@@ -85,6 +86,14 @@ def test_arrays_last_as_long_as_one_of_their_owners_rows_and_are_never_anothers(
     delete(anywhere, twin)
     assert len(stored(anywhere)) == 1
     assert (images(anywhere, others) == kept).all()
+
+
+def test_the_same_images_are_stored_once_whatever_their_files_are_called(any_services):
+    for name in ("one", "two"):
+        files = photos() | {"red/\0.png": b"damaged"}
+        Decoder(any_services).run(Attempt(queue_upload(any_services, "ann", name, files), 1))
+        assert any_services.dataset_queries.get(name, Caller("ann", admin=False)).status == "ready"
+    assert len(stored(any_services)) == 1
 
 
 def test_sweeps_at_every_step_of_an_upload_take_nothing_that_it_needs(anywhere, monkeypatch):
