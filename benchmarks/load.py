@@ -7,6 +7,7 @@ worker and this load all run on this machine.
 import argparse
 import asyncio
 import os
+import gc
 import random
 import signal
 import statistics
@@ -31,7 +32,6 @@ from convforge_server.store.database import read_all
 from convforge_server.store.tables import events, jobs
 
 JOB: dict[str, Any] = {"dataset": "digits", "type": "cpu", "model": [], "epochs": 5}
-SUBMITTERS = 8
 READS_A_SECOND = 50
 
 
@@ -41,6 +41,7 @@ def main() -> None:
     parser.add_argument("--stored", type=int, default=100_000)
     parser.add_argument("--queued", type=int, default=10_000)
     parser.add_argument("--streams", type=int, default=500)
+    parser.add_argument("--submitters", type=int, default=8, help="Connections that submit.")
     parser.add_argument("--seconds", type=float, default=10, help="Of each timed part.")
     options = parser.parse_args()
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that PostgreSQL is stopped
@@ -62,6 +63,7 @@ def main() -> None:
         database = Services(Settings(data_dir=folder, database_url=url, storage_url=None)).database
         stored = _copy(database, original.id, options.stored)
         print(f"{database.name}; {os.cpu_count()} cores; load average {os.getloadavg()[0]:.1f}")
+        gc.freeze()  # or pauses of this process would be counted against the server
         load = asyncio.run(asyncio.wait_for(_measure(api, worker, stored, options), 900))
         wrong = _check(database, load.received)
     sys.exit(bool(wrong))
@@ -83,8 +85,9 @@ def _copy(database: sa.Engine, job_id: str, count: int) -> list[str]:
 
 
 class Load:
-    def __init__(self, http: aiohttp.ClientSession) -> None:
+    def __init__(self, http: aiohttp.ClientSession, submitters: int) -> None:
         self._http = http
+        self._submitters = submitters
         self.submitted: list[str] = []
         self.received: dict[str, list[int]] = {}  # the numbers of each followed job's events
 
@@ -99,7 +102,7 @@ class Load:
                 if time.perf_counter() > began + seconds:
                     return
 
-        await asyncio.gather(*(submitter() for _ in range(SUBMITTERS)))
+        await asyncio.gather(*(submitter() for _ in range(self._submitters)))
         return (len(self.submitted) - before) / (time.perf_counter() - began)
 
     async def read(self, routes: list[str], seconds: float, rate: int) -> list[float]:
@@ -136,7 +139,8 @@ class Load:
             yield
             more = False
             for job_id in list(followed):  # one that has just finished answers 409
-                await self._http.post(f"/jobs/{job_id}/cancel", raise_for_status=False)
+                answer = await self._http.post(f"/jobs/{job_id}/cancel", raise_for_status=False)
+                await answer.read()
 
 
 async def _measure(
@@ -144,7 +148,7 @@ async def _measure(
 ) -> Load:
     connector, seconds = aiohttp.TCPConnector(limit=0), options.seconds
     async with aiohttp.ClientSession(api.url, connector=connector, raise_for_status=True) as http:
-        load = Load(http)
+        load = Load(http, options.submitters)
         filling = await load.submit(options.queued + options.streams)
         print(f"Filled the queue at {filling:.0f} submissions a second.\n")
         ids = load.submitted + random.sample(stored, min(len(stored), len(load.submitted)))
@@ -160,7 +164,9 @@ async def _measure(
                 load.submit(seconds=seconds), load.read(routes, seconds, READS_A_SECOND)
             )
             _report("`GET /jobs/{id}`, while submitting flat out", reads)
-            print(f"\nAccepted {rate:.0f} submissions a second on {SUBMITTERS} connections.")
+            print(
+                f"\nAccepted {rate:.0f} submissions a second on {options.submitters} connections."
+            )
     return load
 
 
