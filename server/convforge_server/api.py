@@ -79,4 +79,5 @@ def serve_api(services: Services, listener: socket.socket, stop: threading.Event
     url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
     print(f"convforge is listening on {url}", flush=True)  # `--local` reads this line
     gc.freeze()  # or full collections would pause requests to scan every imported module
+    gc.set_threshold(50_000)  # a full collection takes 0.1 s with 500 streams open
     server.run([listener])
