@@ -78,20 +78,28 @@ class Site:
             self._worker = None
 
 
-@pytest.fixture(scope="package", params=["sqlite", "postgresql"])
-def _site(request, tmp_path_factory):
-    settings = {}
-    if request.param == "postgresql":
-        settings["CONVFORGE_DATABASE_URL"] = request.getfixturevalue("postgres").new_database()
-        settings["CONVFORGE_STORAGE_URL"] = tmp_path_factory.mktemp("shared")
+@pytest.fixture(scope="package")
+def _sqlite_site(tmp_path_factory):
+    with ExitStack() as stack:
+        yield Site(stack, tmp_path_factory.mktemp("site"), {})
+
+
+@pytest.fixture(scope="package")
+def _postgresql_site(tmp_path_factory, postgres):
+    settings = {
+        "CONVFORGE_DATABASE_URL": postgres.new_database(),
+        "CONVFORGE_STORAGE_URL": tmp_path_factory.mktemp("shared"),
+    }
     with ExitStack() as stack:
         yield Site(stack, tmp_path_factory.mktemp("site"), settings)
 
 
-@pytest.fixture
-def site(_site):
-    _site.start_worker()
-    yield _site
+@pytest.fixture(params=["sqlite", "postgresql"])
+def site(request):
+    """Both stay up, so that neither is started twice whatever the order of the tests."""
+    site = request.getfixturevalue(f"_{request.param}_site")
+    site.start_worker()
+    yield site
     for status in ("queued", "running"):
-        for job in list(_site.admin.client.jobs(status)):
-            _site.admin.http.post(f"/jobs/{job.id}/cancel")
+        for job in list(site.admin.client.jobs(status)):
+            site.admin.http.post(f"/jobs/{job.id}/cancel")

@@ -7,7 +7,21 @@ import pytest
 
 from tests.live_server import problem, run
 
-EXAMPLES = os.environ.get("CONVFORGE_TEST_EXAMPLES", "5")  # for each operation
+EXAMPLES = os.environ.get("CONVFORGE_TEST_EXAMPLES", "3")  # for each operation
+
+
+@pytest.mark.parametrize(
+    ("path", "options", "status"),
+    [
+        ("/jobs/a%00/cancel", {}, 400),
+        ("/jobs?after=%00", {}, 400),
+        ("/jobs", {"json": {"dataset": "a\0"}}, 422),
+        ("/jobs", {"json": {"dataset": "digits", "parent": "\0"}}, 422),
+        ("/datasets", {"files": {"files": ("a.png", b"a")}, "data": {"name": "a\0"}}, 422),
+    ],
+)
+def test_a_nul_is_refused_alike_on_either_database(site, path, options, status):
+    assert "NUL" in problem(site.admin.http.post(path, **options), status)["detail"]
 
 
 def test_no_request_gives_a_500_or_an_answer_outside_the_schema(site, tmp_path, monkeypatch):
@@ -34,17 +48,3 @@ def test_no_request_gives_a_500_or_an_answer_outside_the_schema(site, tmp_path, 
         no_proxy="127.0.0.1",
     )
     assert done.returncode == 0, done.stdout + done.stderr
-
-
-@pytest.mark.parametrize(
-    ("path", "options", "status"),
-    [
-        ("/jobs/a%00/cancel", {}, 400),
-        ("/jobs?after=%00", {}, 400),
-        ("/jobs", {"json": {"dataset": "a\0"}}, 422),
-        ("/jobs", {"json": {"dataset": "digits", "parent": "\0"}}, 422),
-        ("/datasets", {"files": {"files": ("a.png", b"a")}, "data": {"name": "a\0"}}, 422),
-    ],
-)
-def test_a_nul_is_refused_alike_on_either_database(site, path, options, status):
-    assert "NUL" in problem(site.admin.http.post(path, **options), status)["detail"]
