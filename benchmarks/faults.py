@@ -207,9 +207,16 @@ class FaultRun:
             [] if self.unfinished() else ready
         )
 
+    def all_started(self) -> bool:
+        with suppress(httpx.TransportError):
+            if all(self.http.get(f"{api.url}/health").is_success for api in self.apis):
+                return all(len(supervisor.family()) > 1 for supervisor in self.supervisors)
+        return False
+
     def restart_database(self) -> None:
         """PostgreSQL crashes. SQLite has no server, so every process that has it open is killed."""
         if self.postgres:
+            until(self.all_started, "every server, since none starts without its database")
             self.postgres.process.send_signal(signal.SIGQUIT)
             self.postgres.stop()
             time.sleep(1.5 * self.plan.timeout_seconds)

@@ -106,16 +106,24 @@ class Survival:
 
     def ten_jobs(self) -> list[str]:
         """Returns how each ended."""
-        choosy = {"validation_fraction": 0.1, "keep_best": True}
+        choosy: dict[str, Any] = {"validation_fraction": 0.1, "keep_best": True}
         diverging = {"optimizer": {"learning_rate": 1e6}}
-        kinds = [{}, {"model": DENSE}, diverging, choosy, {"model": DENSE}, diverging, {}]
+        kinds: list[dict[str, Any]] = [
+            {},
+            {"model": DENSE},
+            diverging,
+            choosy,
+            {"model": DENSE},
+            diverging,
+            {},
+        ]
         jobs = [self.train(epochs=1, **fields) for fields in kinds]
         endless = [self.train(epochs=10_000) for _ in range(3)]
         endless[2].cancel()  # while queued
         for job in endless[:2]:
             next(event for event in job.events() if isinstance(event, Progress))
             job.cancel()
-        return [job.refresh().status for job in jobs] + [job.status for job in endless]
+        return [job.refresh().status for job in jobs + endless]
 
     def megabytes(self, pid: int) -> dict[str, float]:
         self.train(epochs=1).wait()  # a cancelled job has let go by its end
