@@ -6,8 +6,8 @@ worker and this load all run on this machine.
 
 import argparse
 import asyncio
-import os
 import gc
+import os
 import random
 import signal
 import statistics
@@ -164,9 +164,7 @@ async def _measure(
                 load.submit(seconds=seconds), load.read(routes, seconds, READS_A_SECOND)
             )
             _report("`GET /jobs/{id}`, while submitting flat out", reads)
-            print(
-                f"\nAccepted {rate:.0f} submissions a second on {options.submitters} connections."
-            )
+            print(f"\nAccepted {rate:.0f} submissions a second, {options.submitters} at a time.")
     return load
 
 
