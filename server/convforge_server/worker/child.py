@@ -35,9 +35,7 @@ class Child:
             stdout=subprocess.PIPE,
             text=True,
             errors="replace",
-            # Ctrl-C is for the supervisor alone. In a group of the same session, a frozen worker
-            # is also sent SIGHUP by the kernel when its supervisor dies.
-            process_group=0,
+            process_group=0,  # Ctrl-C is for the supervisor alone
         )
         self._facts = psutil.Process(self.process.pid)
         assert self.process.stdin
