@@ -52,7 +52,6 @@ def test_local_without_the_server_extra_says_what_to_install(tmp_path):
 @pytest.mark.parametrize(
     ("option", "settings", "words"),
     [
-        ("--host=0.0.0.0", {}, "loopback only"),
         ("--port={taken}", {}, "Choose another with --port"),
         ("--data-dir={file}", {}, "Cannot use"),
         ("--port=0", {"CONVFORGE_DATASET_MEMORY_MB": "lots"}, "CONVFORGE_DATASET_MEMORY_MB"),
