@@ -14,6 +14,8 @@ from convforge_engine.schedule import Steps
 from convforge_engine.spec import TrainingSpec
 
 ADAM_EPSILON = 1e-8
+MUON_ROUNDS = 3
+MUON_COEFFICIENTS = (3.4445, -4.7750, 2.0315)  # of X, A X and A A X, where A is X times X'
 MAX_WEIGHT_RATIO = 100  # between two classes; more would overflow a GPU's 16-bit gradients
 
 
@@ -35,8 +37,8 @@ class State:
     """All that training changes, in the network's flat layout."""
 
     parameters: Floats
-    first_moment: Floats  # SGD's velocity
-    second_moment: Floats  # stays zero under SGD
+    first_moment: Floats  # SGD's and Muon's velocity
+    second_moment: Floats  # stays zero but under AdamW
 
     @classmethod
     def starting_at(cls, parameters: Floats) -> "State":
@@ -63,7 +65,8 @@ class Backend(Protocol):
     def start_steps(self, steps: Steps) -> Callable[[], StepsDone]:
         """Returns a function that waits for the steps. A GPU works in the meantime."""
 
-    def evaluate(self, split: SplitName) -> Evaluation: ...
+    def evaluate(self, split: SplitName, all_views: bool = False) -> Evaluation:
+        """With `all_views`, from the mean logits of the spec's `test_augment`."""
 
     def get_state(self) -> State:
         """A copy, which later steps leave alone."""

@@ -2,8 +2,9 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
-from functools import cached_property
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from typing import Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,28 +12,48 @@ from numpy.typing import NDArray
 from convforge_engine.data.dataset import Shape
 from convforge_engine.errors import InvalidSpecError
 from convforge_engine.randomness import Purpose, draw, uniform
-from convforge_engine.spec import Block, Conv, Dense
+from convforge_engine.spec import Activation, Block, Conv, Dense, GlobalPool, Whiten
 
 Floats = NDArray[np.float32]
 
 MAX_PARAMETERS = 100_000_000
 MAX_BATCH_VALUES = 2**30  # in one layer's input or output; the kernels index with 32 bits
 SHALLOW_LAYERS = 4
+NORM_EPSILON = 1e-5  # added to a variance
+
+
+class Norm(NamedTuple):
+    """Views of a layer's batch norm. Its output is `(x - mean) / deviation * scale + bias`."""
+
+    scales: Floats
+    means: Floats  # running averages over the batches, which no gradient changes
+    variances: Floats
 
 
 @dataclass(frozen=True)
 class Layer:
-    """A convolution and its pool. A dense layer is a 1x1 convolution of its flattened input."""
+    """Convolution, pool, norm, bias, activation, dropout, residual and global pool, in that order.
+
+    A dense layer is a 1x1 convolution of its flattened input.
+    """
 
     name: str
     input: Shape
     filters: int
-    offset: int  # where its weights, and after them its biases, start in the flat parameters
+    offset: int  # where its weights, then biases, then `Norm` start in the flat parameters
     kernel: int = 1
     same: bool = False
     pool: int = 1
-    relu: bool = True
+    activation: Activation | None = "relu"
     dropout: float = 0.0
+    has_norm: bool = False
+    residual: int | None = None  # the index of the layer whose output is added to this one's
+    global_pool: Literal["max", "average"] | None = None
+    init: Literal["random", "identity", "whiten"] = "random"
+
+    @property
+    def trained(self) -> bool:
+        return self.init != "whiten"
 
     @property
     def padding(self) -> int:
@@ -44,6 +65,10 @@ class Layer:
         lost = 0 if self.same else self.kernel - 1
         height, width, _ = self.input
         return Shape((height - lost) // self.pool, (width - lost) // self.pool, self.filters)
+
+    @property
+    def passed_on(self) -> Shape:
+        return Shape(1, 1, self.filters) if self.global_pool else self.output
 
     @cached_property
     def unpooled(self) -> Shape:
@@ -64,16 +89,24 @@ class Layer:
         return self.unpooled.size * self.fan_in
 
     @cached_property
+    def biases_start(self) -> int:
+        return self.offset + self.filters * self.fan_in
+
+    @cached_property
     def end(self) -> int:
-        return self.offset + self.filters * (self.fan_in + 1)
+        return self.biases_start + self.filters * (1 + len(Norm._fields) * self.has_norm)
 
     def weights(self, parameters: Floats) -> Floats:
         """A view, as [filters, kernel row, kernel column, input channel]."""
-        flat = parameters[self.offset : self.end - self.filters]
+        flat = parameters[self.offset : self.biases_start]
         return flat.reshape(self.filters, self.kernel, self.kernel, self.input.channels)
 
     def biases(self, parameters: Floats) -> Floats:
-        return parameters[self.end - self.filters : self.end]
+        return parameters[self.biases_start :][: self.filters]
+
+    def norm(self, parameters: Floats) -> Norm:
+        flat = parameters[self.biases_start + self.filters : self.end]
+        return Norm(*flat.reshape(-1, self.filters))
 
 
 @dataclass(frozen=True)
@@ -93,10 +126,16 @@ class Network:
         return self.layers[-1].end
 
     @property
+    def first_trained(self) -> int:
+        """The index of the layer at which the backward pass ends."""
+        return int(not self.layers[0].trained)
+
+    @property
     def training_flop(self) -> int:
-        """For one image: the forward pass and both gradients. The image itself needs none."""
-        products = 3 * sum(layer.multiplications for layer in self.layers)
-        return 2 * (products - self.layers[0].multiplications)
+        """For one image: the forward pass, and whichever gradients are needed."""
+        products = [layer.multiplications for layer in self.layers]
+        trained = products[self.first_trained :]
+        return 2 * (sum(products) + sum(trained) + sum(trained[1:]))
 
     @property
     def largest_map(self) -> int:
@@ -136,6 +175,15 @@ class Network:
             key = draw(draw(seed, Purpose.WEIGHTS), index)
             unit = uniform(key, np.arange(weights.size, dtype=np.uint32))
             weights[:] = (2 * unit - 1) * (gain / math.sqrt(layer.fan_in))
+            if layer.init == "identity":
+                passing, centre = (
+                    np.arange(min(layer.filters, layer.input.channels)),
+                    (layer.kernel - 1) // 2,
+                )
+                layer.weights(parameters)[passing] = 0
+                layer.weights(parameters)[passing, centre, centre, passing] = 1
+            if layer.has_norm:
+                layer.norm(parameters).scales[:] = layer.norm(parameters).variances[:] = 1
         return parameters
 
 
@@ -144,24 +192,67 @@ def build_network(blocks: Sequence[Block], image: Shape, classes: int) -> Networ
     layers: list[Layer] = []
     shape, offset = image, 0
     for index, block in enumerate(blocks):
-        if isinstance(block, Conv) and index and isinstance(blocks[index - 1], Dense):
-            raise InvalidSpecError(
-                f"model.{index}", "A conv block cannot follow a dense block. Put it earlier."
-            )
-        layer = _layer(block, f"{block.type}{index}", shape, offset)
-        _check(layer, f"model.{index}")
-        layers.append(layer)
-        shape, offset = layer.output, layer.end
-    classifier = Layer("classifier", Shape(1, 1, shape.size), classes, offset, relu=False)
+        field = f"model.{index}"
+        _check_order(block, blocks[index - 1] if index else None, field)
+        if isinstance(block, GlobalPool):
+            layers[-1] = replace(layers[-1], global_pool=block.mode)
+        else:
+            layer = _layer(block, f"{block.type}{index}", shape, offset)
+            _check(layer, field)
+            if isinstance(block, Conv) and block.residual:
+                layer = _with_residual(layer, layers, block.residual, f"{field}.residual")
+            layers.append(layer)
+        shape, offset = layers[-1].passed_on, layers[-1].end
+    classifier = Layer("classifier", Shape(1, 1, shape.size), classes, offset, activation=None)
     _check(classifier, "model")
     return Network(image, tuple(blocks), (*layers, classifier))
 
 
-def _layer(block: Block, name: str, shape: Shape, offset: int) -> Layer:
+def _layer(block: Whiten | Conv | Dense, name: str, shape: Shape, offset: int) -> Layer:
+    layer = partial(Layer, name, offset=offset, activation=block.activation)
     if isinstance(block, Dense):
-        return Layer(name, Shape(1, 1, shape.size), block.units, offset, dropout=block.dropout)
-    same = block.padding == "same"
-    return Layer(name, shape, block.filters, offset, block.kernel, same, block.pool)
+        return layer(Shape(1, 1, shape.size), block.units, dropout=block.dropout)
+    if isinstance(block, Whiten):
+        filters = 2 * block.kernel**2 * shape.channels
+        return layer(shape, filters, kernel=block.kernel, init="whiten")
+    return layer(
+        shape,
+        block.filters,
+        kernel=block.kernel,
+        same=block.padding == "same",
+        pool=block.pool,
+        has_norm=block.norm,
+        init=block.init,
+    )
+
+
+def _check_order(block: Block, before: Block | None, field: str) -> None:
+    if isinstance(block, Whiten) and before:
+        raise InvalidSpecError(field, "A whiten block works on the image. Put it first.")
+    if isinstance(block, GlobalPool) and not isinstance(before, Conv):
+        raise InvalidSpecError(field, "A global_pool block must come right after a conv block.")
+    if isinstance(block, Conv) and isinstance(before, Dense | GlobalPool):
+        raise InvalidSpecError(
+            field, f"A conv block cannot follow a {before.type} block. Put it earlier."
+        )
+
+
+def _with_residual(layer: Layer, earlier: Sequence[Layer], span: int, field: str) -> Layer:
+    source = len(earlier) - span
+    if source < 0:
+        raise InvalidSpecError(
+            field, "This reaches back past the first block's output. Use a smaller number."
+        )
+    if any(each.residual is not None for each in earlier[source + 1 :]):
+        raise InvalidSpecError(field, "This spans another block's residual. Use a smaller number.")
+    if earlier[source].output != layer.output:
+        added, own = ("x".join(map(str, each.output)) for each in (earlier[source], layer))
+        raise InvalidSpecError(
+            field,
+            f"A {added} input cannot be added to a {own} output. The blocks in between need "
+            '"same" padding and a pool of 1, and this one as many filters as that input.',
+        )
+    return replace(layer, residual=source)
 
 
 def _check(layer: Layer, field: str) -> None:

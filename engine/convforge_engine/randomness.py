@@ -5,9 +5,12 @@ and a run can go on from any step.
 """
 
 from enum import IntEnum
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
+
+from convforge_engine.spec import Augment
 
 Bits = NDArray[np.uint32]
 
@@ -60,18 +63,31 @@ def shuffled(key: ArrayLike, positions: ArrayLike, count: int) -> Bits:
     return items
 
 
-def augmentation(
-    noise_key: ArrayLike, slots: ArrayLike, shift: int
-) -> tuple[NDArray[np.int32], NDArray[np.int32], NDArray[np.bool_]]:
-    """For each slot of a batch: a row offset, a column offset, and whether to mirror.
+class Changes(NamedTuple):
+    """For each image of a batch.
 
     Pixel (y, x) is read from (y + row offset, x' + column offset), clamped to the image, where
-    x' is `width - 1 - x` in a mirrored image and x otherwise.
+    x' is `width - 1 - x` in a mirrored image and x otherwise. Once normalised, it is multiplied
+    by the gain, and the lift is added.
     """
-    bits = draw(draw(noise_key, 0), slots)
-    rows = ((bits & 0x7FFF) % (2 * shift + 1)).astype(np.int32) - shift
-    columns = ((bits >> 15 & 0x7FFF) % (2 * shift + 1)).astype(np.int32) - shift
-    return rows, columns, bits >> 31 == 1
+
+    row_offsets: NDArray[np.int32]
+    column_offsets: NDArray[np.int32]
+    mirrored: NDArray[np.bool_]
+    gains: NDArray[np.float32]
+    lifts: NDArray[np.float32]
+
+
+def augmentation(augment: Augment, step: np.void, slots: ArrayLike, indexes: ArrayLike) -> Changes:
+    """For these slots of a step's batch, which hold these images of the training split."""
+    bits, span = draw(draw(step["noise_key"], 0), slots), 2 * augment.shift + 1
+    return Changes(
+        ((bits & 0xFFFF) % span).astype(np.int32) - augment.shift,
+        ((bits >> 16) % span).astype(np.int32) - augment.shift,
+        ((draw(0, indexes) ^ step["flip_turn"]) % 2 == 1) & augment.flip,
+        1 + augment.contrast * (2 * uniform(bits, 0) - 1),
+        augment.brightness * (2 * uniform(bits, 1) - 1),
+    )
 
 
 def dropout_keeps(

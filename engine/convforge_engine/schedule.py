@@ -9,7 +9,9 @@ from numpy.typing import NDArray
 from convforge_engine.randomness import Purpose, draw
 from convforge_engine.spec import TrainingSpec
 
-# Laid out as `Step` in cuda/kernels/step.cuh.
+NORM_IMAGES = 2500  # about how many recent images a running mean stands for
+
+# Laid out as `Step` in cuda/kernels/types.cuh.
 STEP = np.dtype(
     [
         # Slot s of the batch holds image `shuffled(order_key, (position + s) % count, count)`,
@@ -20,6 +22,8 @@ STEP = np.dtype(
         ("learning_rate", np.float32),
         ("first_correction", np.float32),  # AdamW multiplies its two moments by these
         ("second_correction", np.float32),
+        ("flip_turn", np.uint32),  # rises by one each epoch
+        ("norm_rate", np.float32),  # how far running means and variances move to the batch's
     ]
 )
 Steps = NDArray[np.void]
@@ -49,6 +53,10 @@ class Schedule:
         table["learning_rate"] = spec.optimizer.learning_rate * self._share_of_peak(numbers)
         table["first_correction"] = 1 / (1 - spec.optimizer.momentum ** (numbers + 1))
         table["second_correction"] = 1 / (1 - spec.optimizer.beta2 ** (numbers + 1))
+        table["flip_turn"] = spec.seed % 2 + epochs
+        table["norm_rate"] = np.maximum(
+            1 / (numbers + 1), np.clip(spec.batch_size / NORM_IMAGES, 0.1, 0.5)
+        )
         return table
 
     def _share_of_peak(self, numbers: NDArray[np.int64]) -> NDArray[np.float64]:

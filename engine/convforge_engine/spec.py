@@ -22,8 +22,22 @@ class Strict(BaseModel):
     )
 
 
+Activation = Literal["relu", "gelu"]
+
+
+class Whiten(Strict):
+    """A first block that is never trained: a valid convolution that decorrelates image patches.
+
+    Its filters are the patches' scaled principal components and their negations.
+    """
+
+    type: Literal["whiten"] = "whiten"
+    kernel: int = Field(default=2, ge=1, le=7)
+    activation: Activation = "gelu"
+
+
 class Conv(Strict):
-    """Convolution, max pool, then the activation."""
+    """Convolution, max pool, batch norm, the activation, then the residual."""
 
     type: Literal["conv"] = "conv"
     filters: int = Field(ge=1, le=1024)
@@ -33,8 +47,20 @@ class Conv(Strict):
     """`same` pads with zeros; an even kernel gets its extra row below and column on the right."""
     pool: int = Field(default=2, ge=1, le=3)
     """The side of the pooling window, or 1 for none. Leftover rows and columns are dropped."""
-    norm: Literal[False] = False
-    activation: Literal["relu"] = "relu"
+    norm: bool = False
+    """Standardise each channel over the batch, then give it a trained scale and bias."""
+    activation: Activation = "relu"
+    residual: int = Field(default=0, ge=0, le=MAX_BLOCKS)
+    """Add the input of the last N conv blocks, this one included, to the output; 0 for none."""
+    init: Literal["random", "identity"] = "random"
+    """With `identity`, the first filters start by passing on one input channel each."""
+
+
+class GlobalPool(Strict):
+    """Reduces each channel of the conv block before it to one value."""
+
+    type: Literal["global_pool"] = "global_pool"
+    mode: Literal["max", "average"] = "max"
 
 
 class Dense(Strict):
@@ -44,10 +70,10 @@ class Dense(Strict):
     units: int = Field(ge=1, le=8192)
     dropout: float = Field(default=0.0, ge=0, le=0.9)
     """The share of outputs that each training step zeroes."""
-    activation: Literal["relu"] = "relu"
+    activation: Activation = "relu"
 
 
-Block = Annotated[Conv | Dense, Field(discriminator="type")]
+Block = Annotated[Whiten | Conv | GlobalPool | Dense, Field(discriminator="type")]
 PresetName = Literal["paper", "lenet", "sprint"]
 Model = Annotated[
     Annotated[PresetName, Tag("preset")]
@@ -59,26 +85,52 @@ Model = Annotated[
 class Optimizer(Strict):
     """Fields left out come from the model's recipe, or else suit the named optimizer."""
 
-    name: Literal["adamw", "sgd"] = "adamw"
+    name: Literal["adamw", "sgd", "muon"] = "adamw"
+    """`muon` trains the filters of conv blocks with `norm`, and leaves the rest to AdamW."""
     learning_rate: float = Field(default=0.003, gt=0, le=1e6)
     """The peak rate, reached at the end of the warm-up."""
     momentum: float = Field(default=0.8, ge=0, le=0.9999)
-    """SGD's momentum, or AdamW's first beta."""
+    """SGD's and Muon's momentum, and AdamW's first beta."""
     beta2: float = Field(default=0.95, ge=0, le=0.99999)
     """AdamW's second beta."""
     nesterov: bool = True
-    """Whether SGD looks ahead along its momentum."""
+    """Whether SGD and Muon look ahead along their momentum."""
     weight_decay: float = Field(default=0.01, ge=0, le=10)
     """AdamW shrinks the weights directly; SGD adds the decay to the gradient."""
+    adamw_share: float = Field(default=0.01, gt=0, le=1e3)
+    """Beside Muon: the share of the learning rate that AdamW gives weights and norms' scales."""
+    bias_share: float = Field(default=0.1, gt=0, le=1e3)
+    """Beside Muon: the share that AdamW gives biases."""
 
 
 class Augment(Strict):
-    """Random changes to each training image, drawn anew every time it is used."""
+    """Random changes to each training image, which differ every time it is used."""
 
     shift: int = Field(default=0, ge=0, le=MAX_SHIFT)
     """Move by up to this many pixels along each axis, repeating the edge."""
     flip: bool = False
-    """Mirror half of the images left to right."""
+    """Mirror each image left to right in every other epoch, half of them at a time."""
+    brightness: float = Field(default=0.0, ge=0, le=2)
+    """Add or take away up to this many standard deviations of the pixels."""
+    contrast: float = Field(default=0.0, ge=0, le=1)
+    """Stretch or shrink the pixels' distance from their mean by up to this share."""
+
+
+class Views(Strict):
+    """Test-time augmentation: the finished model averages its logits over views of an image."""
+
+    shift: int = Field(default=0, ge=0, le=MAX_SHIFT)
+    """Also look at it moved this many pixels each way along the diagonal."""
+    flip: bool = False
+    """Also look at the mirror image of each view."""
+
+    @property
+    def changes(self) -> list[tuple[int, bool]]:
+        """Each view's offset along both axes, and whether it is mirrored."""
+        offsets = (0, self.shift, -self.shift) if self.shift else (0,)
+        return [
+            (offset, mirrored) for offset in offsets for mirrored in (False, True)[: 1 + self.flip]
+        ]
 
 
 class TrainingSpec(Strict):
@@ -97,6 +149,7 @@ class TrainingSpec(Strict):
     """How the learning rate falls to zero after the warm-up."""
     label_smoothing: float = Field(default=0.1, ge=0, lt=1)
     augment: Augment = Augment()
+    test_augment: Views = Views()
     class_weights: Literal["balanced", "none"] = "none"
     """`balanced` makes each class count alike in the loss. Left out, it is on for uneven ones."""
     keep_best: bool = False
