@@ -57,7 +57,7 @@ class JaxScan:
         for layer, (weights, biases) in zip(self._layers, parameters, strict=True):
             values = self._layer(layer, values, weights.astype(values.dtype))
             values += biases.astype(values.dtype)
-            if layer.relu:
+            if layer.activation:
                 values = jax.nn.relu(values)
         logarithms = jax.nn.log_softmax(values.astype(jnp.float32))
         return -(logarithms * jax.nn.one_hot(labels, values.shape[1])).sum(axis=1).mean()

@@ -10,43 +10,73 @@ from torch.nn import functional
 from benchmarks.contenders import CHECKED_STEPS
 from benchmarks.workloads import SGD, Workload
 from convforge_engine.devices import DeviceType
-from convforge_engine.network import Floats, Network
+from convforge_engine.network import NORM_EPSILON, Floats, Layer, Network
 
 
-class TorchNetwork:
+class TorchLayer(torch.nn.Module):
+    """One of our layers with our weights. Maps are NCHW views of channels-last memory."""
+
+    def __init__(self, layer: Layer, parameters: Floats, dtype: torch.dtype) -> None:
+        super().__init__()
+        # Plain values, which `torch.compile` takes as constants.
+        self.flattens = layer.dense and not layer.name.startswith("conv")
+        self.padding, self.pool = "same" if layer.same else "valid", layer.pool
+        self.activation, self.residual = layer.activation, layer.residual
+        self.global_pool = layer.global_pool
+        weights = torch.tensor(layer.weights(parameters), dtype=dtype)
+        weights = weights.flatten(1) if self.flattens else weights.permute(0, 3, 1, 2)
+        self.weights = torch.nn.Parameter(weights, layer.trained)
+        biases = torch.tensor(layer.biases(parameters), dtype=dtype)
+        self.biases, self.norm = None, None
+        if layer.has_norm:
+            # cuDNN's batch norm wants its own numbers in fp32.
+            wide = torch.promote_types(dtype, torch.float32)
+            self.norm = norm = torch.nn.BatchNorm2d(layer.filters, NORM_EPSILON, dtype=wide)
+            norm.num_batches_tracked = None  # counting them would cost a kernel
+            names = "bias", "weight", "running_mean", "running_var"
+            values = map(torch.tensor, (layer.biases(parameters), *layer.norm(parameters)))
+            norm.load_state_dict(dict(zip(names, values, strict=True)), strict=False)
+        else:
+            self.biases = torch.nn.Parameter(biases, layer.trained)
+
+    def forward(self, values: torch.Tensor) -> torch.Tensor:
+        if self.flattens:
+            flat = values.permute(0, 2, 3, 1).flatten(1) if values.dim() == 4 else values
+            values = functional.linear(flat, self.weights, self.biases)
+        else:
+            values = functional.conv2d(values, self.weights, self.biases, 1, self.padding)
+        if self.pool > 1:
+            values = functional.max_pool2d(values, self.pool)
+        if self.norm is not None:
+            values = self.norm(values)
+        if self.activation == "gelu":
+            return functional.gelu(values, approximate="tanh")
+        return values.relu() if self.activation else values
+
+
+class TorchNetwork(torch.nn.Module):
     """One of our networks with our weights. It takes NHWC images, which is channels-last."""
 
-    def __init__(
-        self, network: Network, parameters: Floats, dtype: torch.dtype, device: str = "cpu"
-    ) -> None:
-        self.layers = network.layers
-        self.parameters: list[torch.Tensor] = []  # each layer's weights, then its biases
-        for layer in self.layers:
-            weights = torch.tensor(layer.weights(parameters), dtype=dtype, device=device)
-            biases = torch.tensor(layer.biases(parameters), dtype=dtype, device=device)
-            weights = weights.flatten(1) if layer.dense else weights.permute(0, 3, 1, 2)
-            self.parameters += [torch.nn.Parameter(weights), torch.nn.Parameter(biases)]
-        # Plain values, which `torch.compile` takes as constants.
-        self._settings = [(each.dense, each.same, each.pool, each.relu) for each in self.layers]
+    def __init__(self, network: Network, parameters: Floats, dtype: torch.dtype) -> None:
+        super().__init__()
+        self.layers = [TorchLayer(layer, parameters, dtype) for layer in network.layers]
+        self._registered = torch.nn.ModuleList(self.layers)
 
-    def logits(self, values: torch.Tensor, masks: Mapping[int, torch.Tensor]) -> torch.Tensor:
-        """`masks` multiply the outputs of layers with dropout."""
-        for index, (dense, same, pool, relu) in enumerate(self._settings):
-            weights, biases = self.parameters[2 * index], self.parameters[2 * index + 1]
-            if dense:
-                values = functional.linear(values.flatten(1), weights, biases)
-            else:
-                if values.dim() == 2:
-                    values = values[:, None, None]
-                padding = "same" if same else "valid"
-                maps = functional.conv2d(values.permute(0, 3, 1, 2), weights, biases, 1, padding)
-                values = (functional.max_pool2d(maps, pool) if pool > 1 else maps).permute(
-                    0, 2, 3, 1
-                )
-            if relu:
-                values = values.relu()
+    def forward(self, images: torch.Tensor, masks: Mapping[int, torch.Tensor]) -> torch.Tensor:
+        """The logits. `masks` multiply the outputs of layers with dropout."""
+        values = images.permute(0, 3, 1, 2)
+        outputs: list[torch.Tensor] = []
+        for index, layer in enumerate(self.layers):
+            values = layer(values)
             if index in masks:
                 values = values * masks[index]
+            if layer.residual is not None:
+                values = values + outputs[layer.residual]
+            outputs.append(values)
+            if layer.global_pool == "max":
+                values = values.flatten(2).max(2).values
+            elif layer.global_pool:
+                values = values.mean((2, 3))
         return values
 
 
@@ -65,13 +95,13 @@ class PyTorch:
         self._batches = [
             torch.from_numpy(b).to(device, torch.int64) for b in workload.batches(steps)
         ]
-        network = TorchNetwork(workload.network, workload.parameters(), dtype, device)
+        network = TorchNetwork(workload.network, workload.parameters(), dtype).to(device)
         self._optimizer = torch.optim.SGD(
-            network.parameters, SGD.learning_rate, SGD.momentum, fused=True
+            network.parameters(), SGD.learning_rate, SGD.momentum, fused=True
         )
 
         def loss(batch: torch.Tensor) -> torch.Tensor:
-            logits = network.logits(images.index_select(0, batch), {})
+            logits = network(images.index_select(0, batch), {})
             return functional.cross_entropy(logits.float(), labels.index_select(0, batch))
 
         self._loss = (

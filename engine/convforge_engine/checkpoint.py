@@ -1,7 +1,7 @@
 """A trained model, and the safetensors file in which it describes itself."""
 
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 import numpy as np
@@ -13,7 +13,7 @@ from convforge_engine.data.dataset import Digests, Normalisation, Shape
 from convforge_engine.data.images import ImageRule
 from convforge_engine.errors import InvalidModelError, InvalidSpecError
 from convforge_engine.network import Floats, Network, build_network
-from convforge_engine.spec import Block
+from convforge_engine.spec import Block, Views
 
 
 class _Description(BaseModel):
@@ -23,6 +23,7 @@ class _Description(BaseModel):
     image: Shape
     blocks: tuple[Block, ...]
     classes: tuple[str, ...]
+    views: Views = Views()
     resize: str  # the image rule, in words
 
 
@@ -33,6 +34,7 @@ class TrainedModel:
     classes: tuple[str, ...]
     normalisation: Normalisation
     trained_on: Digests | None = None  # by this model or by those it started from; sorted
+    views: Views = field(default_factory=Views)  # over which its logits are averaged
 
     @property
     def rule(self) -> ImageRule:
@@ -51,6 +53,7 @@ class TrainedModel:
             image=self.network.image,
             blocks=self.network.blocks,
             classes=self.classes,
+            views=self.views,
             resize=self.rule.description,
         )
         return safetensors.numpy.save(tensors, {"convforge": description.model_dump_json()})
@@ -69,7 +72,10 @@ class TrainedModel:
             raise InvalidModelError(
                 "The model file is damaged, or this version of convforge did not write it."
             ) from error
-        return cls(network, parameters, described.classes, normalisation, tensors.get("trained_on"))
+        trained_on = tensors.get("trained_on")
+        return cls(
+            network, parameters, described.classes, normalisation, trained_on, described.views
+        )
 
 
 def description_of(content: bytes) -> str:
@@ -84,4 +90,7 @@ def _tensors(network: Network, parameters: Floats) -> dict[str, Floats]:
     for layer in network.layers:
         tensors[f"{layer.name}.weight"] = layer.weights(parameters)
         tensors[f"{layer.name}.bias"] = layer.biases(parameters)
+        if layer.has_norm:
+            names = (f"{layer.name}.norm.{name}" for name in ("scale", "mean", "variance"))
+            tensors |= zip(names, layer.norm(parameters), strict=True)
     return tensors

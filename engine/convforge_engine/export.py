@@ -59,7 +59,7 @@ def _onnx(model: TrainedModel) -> "ModelProto":
             matrix = weights.reshape(-1, *shape).transpose(0, 3, 1, 2).reshape(layer.filters, -1)
             then("Flatten", f"{layer.name}.flat")
             then("Gemm", layer.name, matrix, biases, transB=1)
-        if layer.relu:
+        if layer.activation:
             then("Relu", f"{layer.name}.relu")
         shape = layer.output
     then("Softmax", "probabilities", axis=1)

@@ -126,6 +126,10 @@ class Network:
         return self.layers[-1].end
 
     @property
+    def has_norm(self) -> bool:
+        return any(layer.has_norm for layer in self.layers)
+
+    @property
     def first_trained(self) -> int:
         """The index of the layer at which the backward pass ends."""
         return int(not self.layers[0].trained)

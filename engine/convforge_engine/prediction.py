@@ -11,8 +11,8 @@ from threadpoolctl import threadpool_limits
 
 from convforge_engine.checkpoint import TrainedModel
 from convforge_engine.cpu import partition, passes
-from convforge_engine.cpu.inputs import Pixels, normalised
-from convforge_engine.cpu.team import Team
+from convforge_engine.cpu.inputs import Pixels
+from convforge_engine.team import Team
 from convforge_engine.data.images import UnreadableImageError
 from convforge_engine.network import Floats
 
@@ -69,8 +69,10 @@ class Predictor:
             return UnreadableImageError(str(error))  # without the frames, which hold the file
 
     def _probabilities(self, images: Pixels) -> Floats:
-        inputs = normalised(images, self.model.normalisation)
-        logits = passes.logits(self.model.network, self.model.parameters, inputs)
+        model = self.model
+        logits = passes.mean_logits(
+            model.network, model.parameters, images, model.normalisation, model.views
+        )
         powers = np.exp(logits - logits.max(axis=1, keepdims=True))
         return np.asarray(powers / powers.sum(axis=1, keepdims=True))
 

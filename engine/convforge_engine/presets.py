@@ -45,6 +45,7 @@ PRESETS: dict[PresetName, Preset] = {
 }
 
 SGD = Optimizer(name="sgd", learning_rate=0.1, momentum=0.9, weight_decay=0.0)
+MUON = Optimizer(name="muon", learning_rate=0.24, momentum=0.6)
 
 
 def complete(spec: Spec, dataset: DatasetInfo, parent: TrainedModel | None = None) -> Spec:
@@ -65,7 +66,8 @@ def complete(spec: Spec, dataset: DatasetInfo, parent: TrainedModel | None = Non
     if parent:
         recipe = recipe | {"optimizer": {"learning_rate": defaults.CONTINUED_LEARNING_RATE}}
     asked = spec.model_dump(exclude_unset=True)
-    optimizer = SGD.model_dump() if spec.optimizer.name == "sgd" else recipe.get("optimizer", {})
+    usual = {"sgd": SGD, "muon": MUON}.get(spec.optimizer.name)
+    optimizer = usual.model_dump() if usual else recipe.get("optimizer", {})
     augment = {"shift": defaults.shift(dataset) if spec.model is None else 0}
     fields: dict[str, Any] = recipe | asked | {"model": model, "seed": spec.seed}
     fields.setdefault("class_weights", "balanced" if defaults.is_uneven(dataset) else "none")

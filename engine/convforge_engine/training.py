@@ -42,6 +42,7 @@ class Score:
 class Result:
     accuracy: float
     balanced_accuracy: float
+    plain_accuracy: float | None  # without `test_augment`, where that has several views
     split: SplitName
     split_size: int
     test: Score | None  # where the job has a test split beside its validation split
@@ -91,7 +92,7 @@ def train(
         copies = start.copies(dataset)
         with device.open(network, spec, dataset) as backend:
             if resume is None:
-                parameters = start.first_parameters(network, spec.seed, dataset.classes, parent)
+                parameters = start.first_parameters(network, spec.seed, dataset, parent)
                 resume = Checkpoint(Position(), State.starting_at(parameters), kept=None)
             run = _Run(spec, dataset, backend, device.name, resume)
             del resume  # as large as three models
@@ -99,7 +100,7 @@ def train(
             yield from run.epochs(checkpoint_due)
             trained = time.perf_counter()
             kept = run.kept()
-            report = _report(dataset, backend, kept, copies)
+            report = run.report(dataset, kept, copies)
     except MemoryError as error:
         raise OutOfMemoryError(
             f"{device.name} ran out of memory. Use a smaller batch_size, network or dataset."
@@ -108,6 +109,7 @@ def train(
     result = Result(
         accuracy=report.accuracy,
         balanced_accuracy=report.balanced_accuracy,
+        plain_accuracy=run.history[kept.epoch - 1].accuracy if run.has_views else None,
         split=report.split,
         split_size=report.size,
         test=Score(test.accuracy, test.balanced_accuracy, test.size) if test else None,
@@ -121,22 +123,14 @@ def train(
         weights_sha256=hashlib.sha256(kept.parameters.data).hexdigest(),
     )
     model = TrainedModel(
-        network, kept.parameters, dataset.classes, dataset.normalisation, trained_on
+        network,
+        kept.parameters,
+        dataset.classes,
+        dataset.normalisation,
+        trained_on,
+        spec.test_augment,
     )
     yield Finished(result, model, report)
-
-
-def _report(dataset: Dataset, backend: Backend, kept: Kept, copies: start.Copies) -> Report:
-    """The test split beside a validation split is looked at only now, once nothing can change."""
-
-    def on(split: SplitName, evaluation: Evaluation) -> SplitReport:
-        return split_report(dataset, split, evaluation, copies[split])
-
-    test = None
-    if {"validation", "test"} <= dataset.splits.keys():
-        backend.set_state(State.starting_at(kept.parameters))
-        test = on("test", backend.evaluate("test"))
-    return Report.model_construct(**vars(on(dataset.scored_split, kept.evaluation)), test=test)
 
 
 class _Run:
@@ -148,6 +142,7 @@ class _Run:
         self, spec: TrainingSpec, dataset: Dataset, backend: Backend, device: str, at: Checkpoint
     ) -> None:
         self.spec = spec
+        self.has_views = len(spec.test_augment.changes) > 1
         self.backend = backend
         self.split = dataset.scored_split
         self.labels = dataset.splits[self.split].labels
@@ -211,6 +206,19 @@ class _Run:
         kept = self._kept or self._snapshot(len(self.history))
         self.check_finite(float(np.abs(kept.parameters).max()))
         return kept
+
+    def report(self, dataset: Dataset, kept: Kept, copies: start.Copies) -> Report:
+        """The test split beside a validation split is looked at only now, when all is settled."""
+        has_test = {"validation", "test"} <= dataset.splits.keys()
+        if kept.epoch < len(self.history) and (has_test or self.has_views):
+            self.backend.set_state(State.starting_at(kept.parameters))
+
+        def on(split: SplitName) -> SplitReport:
+            is_known = split == self.split and not self.has_views
+            found = kept.evaluation if is_known else self.backend.evaluate(split, self.has_views)
+            return split_report(dataset, split, found, copies[split])
+
+        return Report.model_construct(**vars(on(self.split)), test=on("test") if has_test else None)
 
     def _snapshot(self, epoch: int) -> Kept:
         return Kept(epoch, self.backend.get_state().parameters, self.evaluation)

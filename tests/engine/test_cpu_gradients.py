@@ -24,10 +24,21 @@ def _bands(request, monkeypatch):
         monkeypatch.setattr(operations, "BAND_VALUES", 1500)
 
 
+def alone(training_pass):
+    """Runs a pass on a whole batch. Returns its outcome, and the sums at each norm."""
+    totals = [None]
+    try:
+        while True:
+            totals.append(training_pass.send(totals[-1]))
+    except StopIteration as end:
+        return end.value, totals[1:]
+
+
 @pytest.mark.usefixtures("_bands")
-@pytest.mark.parametrize("seed", range(40))
-def test_gradients_match_finite_differences(seed):
-    case, generator = random_case(seed), np.random.default_rng(seed)
+@pytest.mark.parametrize("rich", [False, True])
+@pytest.mark.parametrize("seed", range(30))
+def test_gradients_match_finite_differences(seed, rich):
+    case, generator = random_case(seed, rich=rich), np.random.default_rng(seed)
     network, parameters = case.network, case.state().parameters.astype(np.float64)
     inputs = generator.normal(size=(3, *network.image))
     labels = generator.integers(0, network.classes, 3)
@@ -38,15 +49,22 @@ def test_gradients_match_finite_differences(seed):
     }
 
     def forward(parameters):
-        activations = passes.forward(network, parameters, inputs, keeps)
-        losses, gradient = passes.cross_entropy(activations[-1].outputs[:, 0, 0], labels, 0.1)
-        return losses.sum(), activations, gradient
+        traces, _ = alone(passes.forward(network, parameters, inputs, keeps))
+        losses, gradient = passes.cross_entropy(traces[-1].outputs[:, 0, 0], labels, 0.1)
+        return losses.sum(), traces, gradient
 
-    for layer, patches, unpooled, biases in passes.backward(
-        network, parameters, *forward(parameters)[1:]
-    ):
-        weights = weight_gradient(layer, patches, unpooled)
-        for part, gradient in (layer.weights, weights), (layer.biases, biases):
+    found = {}
+    _, totals = alone(
+        passes.backward(network, parameters, *forward(parameters)[1:], found.__setitem__)
+    )
+
+    assert sorted(found) == [index for index, each in enumerate(network.layers) if each.trained]
+    for index, (patches, unpooled, biases) in found.items():
+        layer = network.layers[index]
+        parts = {layer.weights: weight_gradient(layer, patches, unpooled), layer.biases: biases}
+        if layer.has_norm:
+            parts[lambda flat, layer=layer: layer.norm(flat).scales] = totals.pop(0)[2]
+        for part, gradient in parts.items():
             nudge = np.zeros_like(parameters)
             part(nudge)[:] = generator.normal(0, 1e-7, gradient.shape)
             change = (forward(parameters + nudge)[0] - forward(parameters - nudge)[0]) / 2
@@ -80,6 +98,12 @@ def test_a_tie_in_a_pool_goes_to_the_first_place():
     assert pooled.ravel().tolist() == [7, 3]
     assert places.ravel().tolist() == [1, 0]
     assert as_maps(unpool(pooled, places, 2))[0, :, :, 0].tolist() == [[0, 7, 3, 0], [0, 0, 0, 0]]
+
+
+def test_a_tie_in_a_global_maximum_goes_to_the_first_pixel():
+    maps = np.float32([[1, 7], [7, 7]]).reshape(1, 2, 2, 1)
+    spread = operations.global_pool_gradient("max", maps, np.float32([[3]]))
+    assert spread.ravel().tolist() == [0, 3, 0, 0]
 
 
 def test_a_pool_does_not_hide_nan():

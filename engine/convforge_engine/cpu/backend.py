@@ -11,13 +11,13 @@ from numpy.typing import DTypeLike
 
 from convforge_engine.backend import Evaluation, State, StepsDone, class_weights
 from convforge_engine.cpu import partition, passes
-from convforge_engine.cpu.bench import Bench, Setting
+from convforge_engine.cpu.bench import Bench, Chunk, Setting
 from convforge_engine.cpu.crew import Crew, Job
 from convforge_engine.data.dataset import Dataset, SplitName
 from convforge_engine.network import Network
 from convforge_engine.randomness import Bits, shuffled
 from convforge_engine.schedule import Steps
-from convforge_engine.spec import TrainingSpec
+from convforge_engine.spec import TrainingSpec, Views
 
 
 @contextmanager
@@ -38,18 +38,24 @@ def open_backend(
         dtype=dtype,
     )
     with crew.job(partial(Bench, setting), setting.shared_bytes, len(rounds[0])) as job:
-        yield CpuBackend(job, network, dataset, rounds)
+        yield CpuBackend(job, network, spec, dataset, rounds)
 
 
 class CpuBackend:
     def __init__(
-        self, job: Job[Bench], network: Network, dataset: Dataset, rounds: list[list[slice]]
+        self,
+        job: Job[Bench],
+        network: Network,
+        spec: TrainingSpec,
+        dataset: Dataset,
+        rounds: list[list[slice]],
     ) -> None:
         self._job = job
         self._network = network
         self._dataset = dataset
         self._rounds = rounds
-        self._filter_pieces = partition.filter_pieces(network)
+        self._filter_pieces = partition.filter_pieces(network, spec.optimizer)
+        self._views = spec.test_augment
 
     def get_state(self) -> State:
         return deepcopy(self._job.bench.state)
@@ -66,12 +72,12 @@ class CpuBackend:
 
         return run
 
-    def evaluate(self, split: SplitName) -> Evaluation:
-        data = self._dataset.splits[split]
+    def evaluate(self, split: SplitName, all_views: bool = False) -> Evaluation:
+        data, views = self._dataset.splits[split], self._views if all_views else Views()
         chunks, size = partition.chunks(self._network, len(data)), partition.ROUND_CHUNKS
         logits = []
         for start in range(0, len(chunks), size):
-            pieces = [(np.asarray(data.images[chunk]),) for chunk in chunks[start : start + size]]
+            pieces = [(np.asarray(data.images[own]), views) for own in chunks[start : start + size]]
             logits += self._job.map(Bench.logits, pieces)
         scores = np.concatenate(logits)
         with np.errstate(all="ignore"):
@@ -86,14 +92,29 @@ class CpuBackend:
             picked = order.take(step["position"] + np.arange(first, stop), mode="wrap")
             images, labels = np.asarray(data.images[picked]), np.asarray(data.labels[picked])
             rows = [slice(chunk.start - first, chunk.stop - first) for chunk in chunks]
-            pieces = [
-                (packed, first + own.start, number, own.start, images[own], labels[own])
-                for number, own in enumerate(rows)
-            ]
-            loss += sum(self._job.map(Bench.train_chunk, pieces))
+            loss += self._train_round(
+                packed,
+                [
+                    Chunk(
+                        number, own.start, first + own.start, picked[own], images[own], labels[own]
+                    )
+                    for number, own in enumerate(rows)
+                ],
+            )
             ending = len(chunks), stop - first, packed if chunks is self._rounds[-1] else None
             self._job.map(Bench.settle_filters, [(*own, *ending) for own in self._filter_pieces])
         return loss / int(stop)
+
+    def _train_round(self, step: bytes, chunks: list[Chunk]) -> float:
+        """The chunks go side by side from one norm to the next. Returns their summed loss."""
+        found, totals = self._job.map(Bench.start_chunk, [(step, chunk) for chunk in chunks]), []
+        with np.errstate(all="ignore"):  # divergence shows in the loss
+            while isinstance(total := sum(found), np.ndarray):
+                totals.append(total)
+                pieces = [(chunk.number, total) for chunk in chunks]
+                found = self._job.map(Bench.continue_chunk, pieces)
+            self._job.bench.settle_norms(step, totals)
+        return float(total)
 
 
 @lru_cache(maxsize=4)

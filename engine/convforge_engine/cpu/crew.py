@@ -69,7 +69,10 @@ class Job(Generic[Bench]):
         self._count = count
 
     def map(self, work: Callable[..., Outcome], pieces: Sequence[tuple[Any, ...]]) -> list[Outcome]:
-        """`work(bench, *piece)` for each piece, in order."""
+        """`work(bench, *piece)` for each piece, in order.
+
+        Among equally many pieces, the same place always falls to the same member.
+        """
         helpers = self._helpers[: min(self._count, len(pieces) - 1)]
         members = 1 + len(helpers)
         with _dismissing_on_failure(self._helpers):

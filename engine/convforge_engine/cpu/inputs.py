@@ -1,12 +1,11 @@
 """Stored pixels become a network's inputs."""
 
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import NDArray
 
 from convforge_engine.data.dataset import Normalisation
 from convforge_engine.network import Floats
-from convforge_engine.randomness import augmentation
-from convforge_engine.spec import Augment
+from convforge_engine.randomness import Changes
 
 Pixels = NDArray[np.uint8]
 
@@ -20,15 +19,28 @@ def normalised(images: Pixels, normalisation: Normalisation) -> Floats:
     return inputs
 
 
-def augmented(images: Pixels, augment: Augment, noise_key: ArrayLike, slots: ArrayLike) -> Pixels:
-    """The images in these slots of a step's batch, shifted and mirrored."""
-    if not (augment.shift or augment.flip):
-        return images
+def augmented(images: Pixels, normalisation: Normalisation, changes: Changes) -> Floats:
+    """Shifted and mirrored, then normalised, then given their contrast and brightness."""
+    inputs = normalised(_moved(images, changes), normalisation)
+    if (changes.gains != 1).any() or changes.lifts.any():
+        inputs *= changes.gains[:, None, None, None]
+        inputs += changes.lifts[:, None, None, None]
+    return inputs
+
+
+def viewed(images: Pixels, normalisation: Normalisation, offset: int, mirrored: bool) -> Floats:
+    """One of the views that `Views.changes` lists."""
+    if not (offset or mirrored):
+        return normalised(images, normalisation)
+    view = offset, offset, mirrored, 1, 0
+    return augmented(images, normalisation, Changes(*(np.full(len(images), v) for v in view)))
+
+
+def _moved(images: Pixels, changes: Changes) -> Pixels:
     count, height, width, depth = images.shape
-    down, across, mirrored = augmentation(noise_key, slots, augment.shift)
-    columns = np.where(mirrored[:, None] & augment.flip, np.arange(width)[::-1], np.arange(width))
-    columns = (columns + across[:, None]).clip(0, width - 1)
-    rows = (np.arange(height) + down[:, None]).clip(0, height - 1)
+    columns = np.where(changes.mirrored[:, None], np.arange(width)[::-1], np.arange(width))
+    columns = (columns + changes.column_offsets[:, None]).clip(0, width - 1)
+    rows = (np.arange(height) + changes.row_offsets[:, None]).clip(0, height - 1)
     rows += np.arange(count)[:, None] * height
     sources: NDArray[np.int64] = rows[:, :, None] * width + columns[:, None]
     return images.reshape(-1, depth).take(sources, axis=0)

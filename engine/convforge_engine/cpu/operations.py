@@ -10,6 +10,7 @@ import math
 from collections.abc import Iterator
 from functools import reduce
 from itertools import product
+from typing import Literal
 
 import numpy as np
 from numpy.typing import NDArray
@@ -96,6 +97,30 @@ def max_pool(windows: Windows) -> tuple[Floats, Places]:
 def unpool(gradient: Floats, places: Places, side: int) -> Windows:
     """Sends each pooled gradient to its maximum's place."""
     return gradient[None] if side == 1 else gradient * (places == _EACH_PLACE[: side**2])
+
+
+def global_pool(mode: Literal["max", "average"] | None, maps: Floats) -> Floats:
+    """As maps of one pixel; with no mode, the maps themselves."""
+    if mode is None:
+        return maps
+    pooled: Floats = (np.max if mode == "max" else np.mean)(maps, (1, 2), keepdims=True)
+    return pooled
+
+
+def global_pool_gradient(
+    mode: Literal["max", "average"] | None, maps: Floats, gradient: Floats
+) -> Floats:
+    """Of the maps. A tie for a maximum goes to the first pixel in row-major order."""
+    if mode is None:
+        return gradient.reshape(maps.shape)
+    count, height, width, depth = maps.shape
+    gradient = gradient.reshape(count, 1, depth)
+    if mode == "average":
+        return np.repeat(gradient / (height * width), height * width, 1).reshape(maps.shape)
+    pixels = maps.reshape(count, -1, depth)
+    spread = np.zeros_like(pixels)
+    np.put_along_axis(spread, pixels.argmax(axis=1, keepdims=True), gradient, axis=1)
+    return spread.reshape(maps.shape)
 
 
 def as_maps(windows: Windows) -> Floats:

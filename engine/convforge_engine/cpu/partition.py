@@ -8,6 +8,7 @@ import math
 from itertools import pairwise
 
 from convforge_engine.network import Network
+from convforge_engine.spec import Optimizer
 
 CHUNK_FLOP = 400e6  # long enough to dwarf Python's overhead, short enough for caches
 MANY_CHUNKS = 16  # past this, larger chunks gain more than further threads do
@@ -32,24 +33,34 @@ def chunks(network: Network, images: int) -> list[slice]:
 
 
 def rounds(network: Network, batch_size: int) -> list[list[slice]]:
-    """The chunks of a batch, in groups whose gradients fit in memory together."""
+    """The chunks of a batch, in groups whose gradients fit in memory together.
+
+    Norm needs all of them at once, so there is one round of as many chunks as fit.
+    """
     every = chunks(network, batch_size)
     images = math.ceil(batch_size / len(every))
     held = sum(
-        images * (layer.fan_in + layer.filters) if layer.dense else layer.end - layer.offset
+        images * (layer.fan_in + layer.filters)
+        if layer.dense
+        else layer.filters * (layer.fan_in + 1)
         for layer in network.layers
     )
     size = min(ROUND_CHUNKS, math.ceil(ROUND_VALUES / held))
+    if network.has_norm:
+        return [evenly(batch_size, min(len(every), MANY_CHUNKS, 2 ** int(math.log2(size))))]
     return [every[start : start + size] for start in range(0, len(every), size)]
 
 
-def filter_pieces(network: Network) -> list[tuple[int, slice]]:
+def filter_pieces(network: Network, optimizer: Optimizer) -> list[tuple[int, slice]]:
     """Runs of a layer's filters, after its index, whose gradient one thread adds up and applies."""
     pieces = []
     for index, layer in enumerate(network.layers):
         by_size = math.ceil(layer.filters * layer.fan_in / GRADIENT_PIECE)
         parts = min(by_size, math.ceil(layer.filters / PIECE_FILTERS))
-        pieces += [(index, filters) for filters in evenly(layer.filters, parts)]
+        if optimizer.name == "muon" and layer.has_norm:
+            parts = 1
+        if layer.trained:
+            pieces += [(index, filters) for filters in evenly(layer.filters, parts)]
     return pieces
 
 

@@ -1,92 +1,140 @@
-"""Images go forward through a network's layers to a loss, and its gradient comes back."""
+"""Images go forward through a network's layers to a loss, and its gradient comes back.
 
-from collections.abc import Iterator, Mapping, Sequence
-from typing import NamedTuple
+A pass of a training step works on one chunk of the batch. It is a generator that stops at each
+norm: it yields the chunk's sums, and goes on when it is sent the whole batch's.
+"""
+
+from collections.abc import Callable, Generator, Mapping
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
+from convforge_engine.cpu import norm
+from convforge_engine.cpu.activations import activate, activation_gradient
+from convforge_engine.cpu.inputs import Pixels, viewed
 from convforge_engine.cpu.operations import (
     Patches,
     Places,
     Windows,
     convolve,
+    global_pool,
+    global_pool_gradient,
     input_gradient,
     max_pool,
     unpool,
 )
+from convforge_engine.data.dataset import Normalisation
 from convforge_engine.network import Floats, Layer, Network
+from convforge_engine.spec import Views
+
+Outcome = TypeVar("Outcome")
+Pass = Generator[norm.Sums, norm.Sums, Outcome]
 
 
-class Activation(NamedTuple):
+class Trace(NamedTuple):
     """What a layer's forward pass leaves for its backward pass."""
 
     patches: Patches
-    outputs: Floats
     places: Places
+    normed: tuple[Floats, norm.Statistics] | None  # the standardised map, and by what
+    biased: Floats  # the activation's input
+    mask: Floats | None  # dropout's factors
+    outputs: Floats  # before any global pool
 
 
 class Gradient(NamedTuple):
     """Of the loss, at one layer."""
 
-    layer: Layer
     patches: Patches  # of the layer's inputs, which its weight gradient needs
     unpooled: Windows  # with respect to the convolution's result
     biases: Floats
 
 
-def forward_layer(
-    layer: Layer, parameters: Floats, inputs: Floats, keeps: NDArray[np.bool_] | None = None
-) -> Activation:
-    """`keeps` says which outputs survive dropout, as [image, unit]."""
-    patches = Patches(layer, inputs)
-    outputs, places = max_pool(convolve(layer, patches, layer.weights(parameters)))
-    outputs += layer.biases(parameters)
-    if layer.relu:
-        np.maximum(outputs, 0, out=outputs)
-    if keeps is not None:
-        outputs *= keeps.reshape(outputs.shape)
-        outputs /= 1 - layer.dropout
-    return Activation(patches, outputs, places)
-
-
-def backward_layer(layer: Layer, activation: Activation, gradient: Floats) -> Gradient:
-    """From the gradient of the layer's outputs in a training step."""
-    gradient = gradient.reshape(activation.outputs.shape)
-    if layer.relu:
-        gradient = gradient * (activation.outputs > 0)  # dropped outputs are zero too
-    if layer.dropout:
-        gradient = gradient / (1 - layer.dropout)
-    biases = np.einsum("nhwc->c", gradient)
-    unpooled = unpool(gradient, activation.places, layer.pool)
-    return Gradient(layer, activation.patches, unpooled, biases)
-
-
 def forward(
     network: Network, parameters: Floats, inputs: Floats, keeps: Mapping[int, NDArray[np.bool_]]
-) -> list[Activation]:
-    """`keeps` holds dropout's survivors by layer index, and is empty outside training."""
-    activations = []
+) -> Pass[list[Trace]]:
+    """`keeps` holds dropout's survivors by layer index, as [image, unit]."""
+    traces: list[Trace] = []
     for index, layer in enumerate(network.layers):
-        activations.append(forward_layer(layer, parameters, inputs, keeps.get(index)))
-        inputs = activations[-1].outputs
-    return activations
+        patches, normed, mask = Patches(layer, inputs), None, None
+        values, places = max_pool(convolve(layer, patches, layer.weights(parameters)))
+        if layer.has_norm:
+            statistics = norm.Statistics.of((yield norm.sums(values, values)))
+            normed = norm.standardised(values, statistics), statistics
+            np.multiply(normed[0], layer.norm(parameters).scales, out=values)
+        values += layer.biases(parameters)
+        outputs = activate(layer.activation, values)
+        if layer.dropout:
+            mask = keeps[index].reshape(values.shape) / values.dtype.type(1 - layer.dropout)
+            outputs *= mask
+        if layer.residual is not None:
+            outputs += traces[layer.residual].outputs
+        traces.append(Trace(patches, places, normed, values, mask, outputs))
+        inputs = global_pool(layer.global_pool, outputs)
+    return traces
 
 
 def backward(
-    network: Network, parameters: Floats, activations: Sequence[Activation], gradient: Floats
-) -> Iterator[Gradient]:
-    """From the gradient of the logits, last layer first."""
-    for layer, activation in zip(network.layers[::-1], activations[::-1], strict=True):
-        found = backward_layer(layer, activation, gradient)
-        yield found
-        if layer is not network.layers[0]:
-            gradient = input_gradient(layer, layer.weights(parameters), found.unpooled)
+    network: Network,
+    parameters: Floats,
+    traces: list[Trace],
+    gradient: Floats,
+    found: Callable[[int, Gradient], None],
+) -> Pass[None]:
+    """From the gradient of the logits. Uses up the traces, and gives `found` each trained layer's
+    index and gradient, last layer first."""
+    skipping: dict[int, Floats] = {}  # gradients on their way to a residual's source
+    for index in reversed(range(network.first_trained, len(network.layers))):
+        layer, trace = network.layers[index], traces.pop()
+        gradient = global_pool_gradient(layer.global_pool, trace.outputs, gradient)
+        if index in skipping:
+            gradient = gradient + skipping.pop(index)
+        if layer.residual is not None:
+            skipping[layer.residual] = gradient
+        unpooled, biases = yield from _backward_layer(layer, parameters, trace, gradient)
+        found(index, Gradient(trace.patches, unpooled, biases))
+        if index > network.first_trained:
+            gradient = input_gradient(layer, layer.weights(parameters), unpooled)
+
+
+def _backward_layer(
+    layer: Layer, parameters: Floats, trace: Trace, gradient: Floats
+) -> Pass[tuple[Windows, Floats]]:
+    if trace.mask is not None:
+        gradient = gradient * trace.mask
+    gradient = activation_gradient(layer.activation, trace.biased, gradient)
+    biases = np.einsum("nhwc->c", gradient)
+    if trace.normed:
+        (standard, statistics), scales = trace.normed, layer.norm(parameters).scales
+        totals = yield norm.sums(gradient, standard)
+        gradient = norm.norm_gradient(gradient, standard, scales, statistics, totals)
+    return unpool(gradient, trace.places, layer.pool), biases
 
 
 def logits(network: Network, parameters: Floats, inputs: Floats) -> Floats:
-    """As [image, class], with no dropout."""
-    return forward(network, parameters, inputs, {})[-1].outputs[:, 0, 0]
+    """As [image, class], outside training: no dropout, and norms use their running averages."""
+    outputs: list[Floats] = []
+    for layer in network.layers:
+        windows = convolve(layer, Patches(layer, inputs), layer.weights(parameters))
+        values, shift = windows.max(axis=0), layer.biases(parameters)
+        if layer.has_norm:
+            scale, shift = norm.scale_and_shift(layer, parameters)
+            values *= scale
+        values += shift
+        outputs.append(activate(layer.activation, values))
+        if layer.residual is not None:
+            outputs[-1] += outputs[layer.residual]
+        inputs = global_pool(layer.global_pool, outputs[-1])
+    return inputs[:, 0, 0]
+
+
+def mean_logits(
+    network: Network, parameters: Floats, images: Pixels, normalisation: Normalisation, views: Views
+) -> Floats:
+    each = (viewed(images, normalisation, *change) for change in views.changes)
+    mean: Floats = np.mean([logits(network, parameters, inputs) for inputs in each], axis=0)
+    return mean
 
 
 def cross_entropy(
