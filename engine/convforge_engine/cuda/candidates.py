@@ -9,7 +9,13 @@ import numpy as np
 from convforge_engine.cuda.geometry import Convolution, divide_up
 from convforge_engine.cuda.target import Target
 from convforge_engine.cuda.tiles import MAX_WARPS, ConvolutionTiling, GradientTiling, Tiling
+from convforge_engine.cuda.warpgroup_tiles import (
+    Pipelined,
+    WarpgroupConvolutionTiling,
+    WarpgroupGradientTiling,
+)
 
+P = TypeVar("P", bound=Pipelined)
 T = TypeVar("T", bound=Tiling)
 
 MAX_CELL_HEIGHT = 16
@@ -19,7 +25,12 @@ SIZES = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 128, 256)
 
 
 def candidates_for(blank: T) -> T:
-    """`blank` gives the kind of tiling, the convolution and the target."""
+    """`blank` gives the kind of tiling, the convolution and the target. There may be no
+    candidate for warpgroups, but always is for warps."""
+    if isinstance(blank, WarpgroupConvolutionTiling):
+        return cast(T, _warpgroup_convolution_candidates(blank))
+    if isinstance(blank, WarpgroupGradientTiling):
+        return cast(T, _warpgroup_gradient_candidates(blank))
     if isinstance(blank, ConvolutionTiling):
         return cast(T, _convolution_candidates(blank.convolution, blank.target))
     blocks = _gradient_blocks(blank.convolution, replace(blank.target, multiprocessors=1))
@@ -40,7 +51,9 @@ def _convolution_candidates(convolution: Convolution, target: Target) -> Convolu
     chunks = [size for size in _even_parts(groups) if size >= min(groups, 16 // convolution.taps)]
     tiling = tiling.vary("groups", chunks)
     tiling = _vary_grid(_vary_teams(tiling), shares=(1, 2, 3))
-    tiling = tiling.vary("depth_blocks", TEAM_BLOCKS if groups >= 32 else [1])
+    tiling = tiling.vary(
+        "depth_blocks", TEAM_BLOCKS if groups >= 32 and not convolution.normed else [1]
+    )
     spare = tiling.cells.tiles * tiling.slices <= 2 * target.multiprocessors
     even = divide_up(tiling.chunks, tiling.block_chunks) == tiling.depth_blocks
     return tiling.pick((tiling.depth_blocks == 1) | (spare & even & (tiling.rounds == 1))).fitting()
@@ -58,6 +71,46 @@ def _gradient_blocks(convolution: Convolution, target: Target) -> GradientTiling
     return _vary_teams(tiling)
 
 
+def _warpgroup_convolution_candidates(
+    blank: WarpgroupConvolutionTiling,
+) -> WarpgroupConvolutionTiling:
+    convolution = blank.convolution
+    tiling = replace(blank, cell_width=convolution.output_pool)
+    tiling = _vary_warpgroups(_vary_tile_area(tiling, unit=convolution.output_pool))
+    tiling = tiling.vary("cell_tiles", (1, 2, 3, 4, 6, 8))
+    tiling = tiling.pick((tiling.cell_tiles * tiling.cell_width % 2 == 0) & (tiling.sums <= 48))
+    room = 8 * tiling.cell_tiles * tiling.warps
+    images = np.minimum(room // tiling.cells.count, convolution.output.images)
+    tiling = replace(tiling, tile_images=images).pick(images > 0)
+    tiling = tiling.pick(tiling.cells.aligned(convolution.input_pool))
+    sizes = _even_parts(convolution.input.groups, 32)
+    tiling = tiling.vary("groups", (size + size % 2 for size in sizes))
+    return _vary_grid(tiling, shares=(1,))
+
+
+def _warpgroup_gradient_candidates(blank: WarpgroupGradientTiling) -> WarpgroupGradientTiling:
+    convolution = blank.convolution
+    tiling = replace(blank, cell_width=convolution.output_pool)
+    tiling = _vary_warpgroups(_vary_tile_area(tiling, unit=1)).vary("warp_items", (2, 4, 6, 8))
+    most = tiling.warps * tiling.warp_items // convolution.filter_width
+    groups = divide_up(convolution.input.groups, divide_up(convolution.input.groups, most))
+    tiling = replace(tiling, groups=groups).pick(tiling.sums <= 48)
+    tiling = tiling.vary("tile_images", (1, 2, 3, 4, 6, 8))  # for now, the cells in 16s
+    images = np.clip(
+        16 * tiling.tile_images // (tiling.tile_rows * tiling.tile_columns),
+        1,
+        convolution.output.images,
+    )
+    tiling = replace(tiling, tile_images=images)
+    return _vary_grid(tiling.pick(tiling.cells.aligned(convolution.output_pool)), shares=(1,))
+
+
+def _vary_warpgroups(tiling: P) -> P:
+    needed = divide_up(tiling.convolution.output.groups, 2)
+    widths = {divide_up(needed, divide_up(needed, most)) for most in (2, 3, 4, 5, 6, 8)}
+    return tiling.vary("warpgroups", (2, 3)).vary("channel_tiles", widths)
+
+
 def _even_parts(total: int, largest: int = 256) -> set[int]:
     """Sizes that cut `total` into nearly equal parts."""
     powers = (2**exponent for exponent in range(largest.bit_length()))
@@ -65,10 +118,10 @@ def _even_parts(total: int, largest: int = 256) -> set[int]:
     return sizes | {size + size % 2 for size in sizes if 1 < size < total}
 
 
-def _vary_cells(tiling: T, unit: int, matrix_cells: int) -> T:
+def _vary_tile_area(tiling: T, unit: int) -> T:
     """Cells are a whole number of `unit` pixels high."""
     convolution = tiling.convolution
-    units, images = convolution.height // unit, convolution.output.images
+    units = convolution.height // unit
     heights = {unit * divide_up(units, parts) for parts in range(1, units + 1)}
     heights.add(max(unit, convolution.input_pool))
     tiling = tiling.vary("cell_height", (size for size in heights if size <= MAX_CELL_HEIGHT))
@@ -78,8 +131,14 @@ def _vary_cells(tiling: T, unit: int, matrix_cells: int) -> T:
     across = convolution.width // tiling.cell_width
     widths = {size for size in _even_parts(across, 64) if size >= min(across, 16 // unit**2)}
     widths |= {min(across, size + -size % convolution.input_pool) for size in widths}
-    tiling = tiling.vary("tile_columns", widths)
-    tiling = tiling.vary("tile_images", (min(size, images) for size in SIZES))
+    return tiling.vary("tile_columns", widths)
+
+
+def _vary_cells(tiling: T, unit: int, matrix_cells: int) -> T:
+    convolution, images = tiling.convolution, tiling.convolution.output.images
+    tiling = _vary_tile_area(tiling, unit).vary(
+        "tile_images", (min(size, images) for size in SIZES)
+    )
 
     cells = tiling.cells
     pixels = cells.count * cells.height * cells.width

@@ -8,8 +8,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from convforge_engine.cuda import warpgroup_cost
 from convforge_engine.cuda.geometry import Box, Count, Patch, divide_up
 from convforge_engine.cuda.tiles import REGISTER_FILE, ConvolutionTiling, GradientTiling, Tiling
+from convforge_engine.cuda.warpgroup_tiles import Pipelined
 
 WEIGHTS = {
     "tensor_clocks": 0.0263,
@@ -46,10 +48,13 @@ LATENCY_CLOCKS = 730
 
 
 def estimate(tiling: Tiling) -> Count:
-    return sum(WEIGHTS[name] * amount for name, amount in work_of(tiling).items())
+    weights = warpgroup_cost.WEIGHTS if isinstance(tiling, Pipelined) else WEIGHTS
+    return sum(weights[name] * amount for name, amount in work_of(tiling).items())
 
 
 def work_of(tiling: Tiling) -> dict[str, Count]:
+    if isinstance(tiling, Pipelined):
+        return warpgroup_cost.work_of(tiling)
     if isinstance(tiling, GradientTiling):
         return _gradient_work(tiling)
     assert isinstance(tiling, ConvolutionTiling)

@@ -2,10 +2,12 @@
 
 import array as packed
 import weakref
-from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import contextmanager
-from functools import cache, partial
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from contextlib import contextmanager, suppress
+from functools import cache, lru_cache, partial
 from pathlib import Path
+from typing import TypeVar
 
 import cupy
 import numpy as np
@@ -13,7 +15,8 @@ from cuda.bindings import driver
 
 from convforge_engine.cuda.cache import Cache
 from convforge_engine.cuda.calls import checked
-from convforge_engine.cuda.compiler import compile_all
+from convforge_engine.cuda.compiler import cached_code
+from convforge_engine.cuda.footprint import bytes_needed
 from convforge_engine.cuda.kernel import Block, Kernel
 from convforge_engine.cuda.probe import target_of
 from convforge_engine.cuda.runtime import Call
@@ -21,14 +24,24 @@ from convforge_engine.cuda.tiler import Tiler
 from convforge_engine.cuda.trainer import Trainer
 from convforge_engine.data.dataset import Dataset
 from convforge_engine.errors import GpuFaultError
+from convforge_engine.memory import check_fits
 from convforge_engine.network import Network
 from convforge_engine.spec import TrainingSpec
 
 runtime = cupy.cuda.runtime
+T = TypeVar("T")
+
+
+KEPT_KERNELS = 512
+KEPT_MEMORY_SHARE = 16  # up to this part of the GPU's memory stays reserved between jobs
 
 
 class Gpu:
-    """Keeps compiled kernels, and a copy of each dataset for as long as the host keeps its own."""
+    """Keeps loaded kernels, and a copy of each dataset for as long as the host keeps its own.
+
+    Several threads may each run a job. Memory comes from a pool, since plainly freeing it, like
+    unloading a kernel, would wait for every job.
+    """
 
     def __init__(
         self, index: int = 0, cache_dir: Path | None = None, oldest_path: bool = False
@@ -38,13 +51,50 @@ class Gpu:
         self.name: str = runtime.getDeviceProperties(index)["name"].decode()
         self.cache = Cache(cache_dir)
         self.residents: dict[int, cupy.cuda.Memory] = {}  # by the id of the host's array
+        compilers = ThreadPoolExecutor(thread_name_prefix="compiler")
+        self.function = lru_cache(KEPT_KERNELS)(partial(compilers.submit, self._load))
         with _cuda_errors(), cupy.cuda.Device(index):
-            runtime.free(0)  # creates the context now, rather than in the first job
+            _, total = runtime.memGetInfo()  # creates the context now, not in the first job
+            self._pool = runtime.deviceGetDefaultMemPool(index)
+            kept = total // KEPT_MEMORY_SHARE
+            runtime.memPoolSetAttribute(self._pool, runtime.cudaMemPoolAttrReleaseThreshold, kept)
 
     @contextmanager
     def open(self, network: Network, spec: TrainingSpec, dataset: Dataset) -> Iterator[Trainer]:
         with self.job() as job:
+            needed = partial(bytes_needed, spec, dataset)
+            check_fits(network, spec.batch_size, needed, self._available_bytes(), self.name)
             yield Trainer(job, Tiler(self.target, self.cache), network, spec, dataset)
+
+    def _available_bytes(self) -> int:
+        """Datasets count, since the job's own is among its needs and the others can go."""
+        reserved = runtime.memPoolGetAttribute(
+            self._pool, runtime.cudaMemPoolAttrReservedMemCurrent
+        )
+        used = runtime.memPoolGetAttribute(self._pool, runtime.cudaMemPoolAttrUsedMemCurrent)
+        datasets = sum(memory.size for memory in list(self.residents.values()))
+        return int(runtime.memGetInfo()[0] + reserved - used + datasets)
+
+    def make_room(self) -> None:
+        """Frees what no running job holds."""
+        self.residents.clear()
+        runtime.memPoolTrimTo(self._pool, 0)
+
+    def _load(self, name: str, source: str) -> cupy.cuda.Function:
+        code = cached_code(name, source, self.target.architecture, self.cache)
+        with cupy.cuda.Device(self.index):
+            runtime.free(0)  # gives this thread the context
+            module = cupy.cuda.Module()
+            module.load(code)
+            function = module.get_function(name)
+            # Kernels can overlap only if they split the multiprocessor's cache alike.
+            for attribute, value in (
+                ("MAX_DYNAMIC_SHARED_SIZE_BYTES", self.target.shared_bytes),
+                ("PREFERRED_SHARED_MEMORY_CARVEOUT", 100),
+            ):
+                key = getattr(driver.CUfunction_attribute, f"CU_FUNC_ATTRIBUTE_{attribute}")
+                checked(driver.cuFuncSetAttribute(function.ptr, key, value))
+        return function
 
     @contextmanager
     def job(self) -> Iterator["GpuJob"]:
@@ -72,50 +122,44 @@ class GpuJob:
     def __init__(self, gpu: Gpu) -> None:
         self._gpu = gpu
         self._stream = cupy.cuda.Stream(non_blocking=True)
-        self._memory: list[cupy.cuda.Memory] = []
-        self._functions: dict[str, cupy.cuda.Function] = {}  # by source
+        self._addresses: list[int] = []
+        self._datasets: list[cupy.cuda.Memory] = []
+        self._functions: dict[str, Future[cupy.cuda.Function]] = {}  # by source
         self._config = cache(partial(_launch_config, self._stream.ptr))
 
     def close(self) -> None:
+        for address in self._addresses:
+            runtime.freeAsync(address, self._stream.ptr)
         self._stream.synchronize()
-        self._memory.clear()
+        self._datasets.clear()
         self._functions.clear()
 
-    def load(self, kernels: Collection[Kernel]) -> None:
-        codes = compile_all(kernels, self._gpu.target.architecture, self._gpu.cache)
-        for kernel, code in zip(kernels, codes, strict=True):
-            module = cupy.cuda.Module()
-            module.load(code)
-            function = self._functions[kernel.source] = module.get_function(kernel.name)
-            # Kernels can overlap only if they split the multiprocessor's cache alike.
-            for name, value in (
-                ("MAX_DYNAMIC_SHARED_SIZE_BYTES", self._gpu.target.shared_bytes),
-                ("PREFERRED_SHARED_MEMORY_CARVEOUT", 100),
-            ):
-                key = getattr(driver.CUfunction_attribute, f"CU_FUNC_ATTRIBUTE_{name}")
-                checked(driver.cuFuncSetAttribute(function.ptr, key, value))
+    def prepare(self, kernel: Kernel) -> None:
+        if kernel.source not in self._functions:
+            self._functions[kernel.source] = self._gpu.function(kernel.name, kernel.source)
 
     def allocate(self, size: int) -> int:
-        try:
-            with _cuda_errors():
-                memory = cupy.cuda.Memory(size)
-        except MemoryError:
-            self._gpu.residents.clear()  # frees the datasets that no running job holds
-            memory = cupy.cuda.Memory(size)
-        self._memory.append(memory)
-        runtime.memsetAsync(memory.ptr, 0, size, self._stream.ptr)
-        return int(memory.ptr)
+        address = int(self._with_room(lambda: runtime.mallocAsync(size, self._stream.ptr)))
+        self._addresses.append(address)
+        runtime.memsetAsync(address, 0, size, self._stream.ptr)
+        return address
 
     def resident(self, array: np.ndarray) -> int:
         residents = self._gpu.residents
-        if id(array) in residents:
-            self._memory.append(residents[id(array)])
-        else:
-            self.upload(self.allocate(array.nbytes), array)
+        if (memory := residents.get(id(array))) is None:
+            memory = self._with_room(lambda: cupy.cuda.Memory(array.nbytes))
+            self.upload(memory.ptr, array)
             self._stream.synchronize()
-            residents[id(array)] = self._memory[-1]
+            residents[id(array)] = memory
             weakref.finalize(array, residents.pop, id(array), None).atexit = False
-        return int(self._memory[-1].ptr)
+        self._datasets.append(memory)
+        return int(memory.ptr)
+
+    def _with_room(self, allocate: Callable[[], T]) -> T:
+        with suppress(MemoryError), _cuda_errors():
+            return allocate()
+        self._gpu.make_room()
+        return allocate()
 
     def upload(self, address: int, array: np.ndarray) -> None:
         # The array is pageable, so CUDA has taken its own copy by the time this returns.
@@ -127,6 +171,9 @@ class GpuJob:
         self._stream.synchronize()
 
     def record(self, calls: Sequence[Call]) -> Callable[[], None]:
+        for call in calls:
+            self.prepare(call.kernel)
+        wait(self._functions.values())
         self._stream.begin_capture(runtime.streamCaptureModeThreadLocal)
         try:
             for index, call in enumerate(calls):
@@ -152,7 +199,7 @@ class GpuJob:
 
     def _launch(self, call: Call, overlaps: bool) -> None:
         config = self._config(call.kernel.block, overlaps)
-        function = self._functions[call.kernel.source].ptr
+        function = self._functions[call.kernel.source].result().ptr
         # The addresses lie side by side, so a kernel may take them one by one or as a struct.
         values = packed.array("Q", call.addresses)
         first, count = values.buffer_info()

@@ -3,6 +3,7 @@
 kernels/types.cuh explains maps and groups, and kernels/patch.cuh cells, tiles and patches.
 """
 
+from copy import copy
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -53,6 +54,7 @@ class Convolution:
     input_pool: int = 1
     output_pool: int = 1
     backward: bool = False
+    normed: bool = False  # a batch norm follows, which needs moments and takes the biases over
 
     @classmethod
     def of(cls, layer: Layer, source: Map | None, images: int) -> "Convolution":
@@ -63,10 +65,10 @@ class Convolution:
         if source is None:
             groups = groups_of(kernel * layer.input.channels)
             folded = Map(images, groups, layer.input.height, layer.unpooled.width)
-            return cls(folded, output, kernel, 1, padding, 0, output_pool=pool)
+            return cls(folded, output, kernel, 1, padding, 0, 1, pool, normed=layer.has_norm)
         if layer.input[:2] != (source.height, source.width):
             source = source.flattened()
-        return cls(source, output, kernel, kernel, padding, padding, output_pool=pool)
+        return cls(source, output, kernel, kernel, padding, padding, 1, pool, normed=layer.has_norm)
 
     def reversed(self) -> "Convolution":
         """From the gradient at the output to the gradient at the input."""
@@ -79,6 +81,7 @@ class Convolution:
             input_pool=self.output_pool,
             output_pool=self.input_pool,
             backward=True,
+            normed=False,
         )
 
     def output_as_input(self) -> "Convolution":
@@ -86,6 +89,10 @@ class Convolution:
         return Convolution(
             self.output, self.output, input_pool=self.output_pool, output_pool=self.output_pool
         )
+
+    @property
+    def biased(self) -> bool:
+        return not (self.backward or self.normed)
 
     @property
     def height(self) -> int:
@@ -104,7 +111,12 @@ class Convolution:
         return 64 * self.output.groups * self.taps * self.input.groups
 
     @property
+    def flop(self) -> int:
+        return 2 * self.output.images * self.height * self.width * self.weight_count
+
+    @property
     def parameter_count(self) -> int:
+        """Weights and biases."""
         return self.weight_count + 8 * self.output.groups
 
 
@@ -189,6 +201,15 @@ class Patch:
             for first in first_rows
         )
 
+    def with_cells_together(self, cells: Cells) -> "Patch":
+        """For a patch with no halo: by row within a cell, group, column within a cell, and cell."""
+        patch = copy(self)
+        patch.cell_row_stride, patch.image_stride = cells.columns, cells.rows * cells.columns
+        patch.phase_stride = 16 * divide_up(cells.count, 16)
+        patch.row_stride = self.groups * cells.width * patch.phase_stride
+        patch.vectors = cells.height * patch.row_stride
+        return patch
+
     def box(self, threads: Count) -> "Box":
         return Box((self.images, self.groups, self.window_rows, self.window_columns), threads)
 
@@ -200,9 +221,11 @@ class Box:
         self.constants: dict[str, Count] = {}
         self.count: Count = 1
         self.turns: Count = 1
+        self.offsets: Count = 0  # of rows and columns, which a loader keeps in registers
         for name, size in zip("dcba", reversed(sizes), strict=True):
             turns = divide_up(size, threads)
             taken = divide_up(size, turns)
+            self.offsets = self.offsets + turns * (name in "cd")
             self.constants |= {f"size_{name}": size, f"threads_{name}": taken}
             self.count, self.turns, threads = (
                 self.count * size,

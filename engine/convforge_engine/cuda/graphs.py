@@ -5,13 +5,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from convforge_engine.cuda.plan import (
-    GRAPH_STEPS,
-    LABEL_BYTES,
-    EvaluationPlan,
-    Launch,
-    TrainingPlan,
-)
+from convforge_engine.cuda.kernel import Launch
+from convforge_engine.cuda.plan import GRAPH_STEPS, LABEL_BYTES, Plan
 from convforge_engine.cuda.runtime import Call, Runtime
 from convforge_engine.data.dataset import Split
 from convforge_engine.schedule import STEP, Steps
@@ -23,7 +18,7 @@ class Graphs:
     def __init__(
         self,
         runtime: Runtime,
-        plan: TrainingPlan | EvaluationPlan,
+        plan: Plan,
         split: Split,
         shared: Mapping[str, int],
         scores: int,
@@ -32,9 +27,10 @@ class Graphs:
         self.runtime = runtime
         self.plan = plan
         self.losses = np.zeros(scores, np.float64)
-        sizes = plan.buffers | {
+        tables = plan.tables | {"split_size": np.array(len(split), np.uint32)}
+        sizes = plan.buffers | {name: table.nbytes for name, table in tables.items()}
+        sizes |= {
             "steps": STEP.itemsize * GRAPH_STEPS,
-            "split_size": 4,
             "losses": self.losses.nbytes,
             "predictions": 4 * scores,
         }
@@ -43,7 +39,8 @@ class Graphs:
             "image_labels": runtime.resident(split.labels),
             **shared,
         }
-        runtime.upload(self.addresses["split_size"], np.array(len(split), np.uint32))
+        for name, table in tables.items():
+            runtime.upload(self.addresses[name], table)
         self._graphs = {size: runtime.record(self.calls(size)) for size in graph_sizes}
 
     def run(self, steps: Steps) -> None:

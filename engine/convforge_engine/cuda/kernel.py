@@ -1,8 +1,8 @@
-"""A kernel's source file, with the constants that specialise it and the grid it runs on."""
+"""A kernel's source file, with the constants that specialise it, its grid and its arguments."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from convforge_engine.cuda.geometry import divide_up
 from convforge_engine.cuda.target import Target
@@ -17,6 +17,7 @@ class Block:
     count_y: int = 1
     shared_bytes: int = 0
     reserved_bytes: int = 0  # shared memory to ask for even if it goes unused
+    sharing: int = 0  # how many blocks must find registers on one multiprocessor; 0 for no rule
 
     def spread_over(self, target: Target) -> "Block":
         """Reserves enough shared memory that no multiprocessor can take more than its share.
@@ -35,17 +36,45 @@ class Kernel:
     block: Block
     source: str
     part_bytes: int = 0  # of scratch in device memory, for teams of blocks
+    workers: int = 0  # blocks that each leave a part of a channel's moments
 
     @classmethod
-    def specialise(cls, name: str, target: Target, block: Block, structs: Structs) -> "Kernel":
+    def specialise(
+        cls, name: str, target: Target, block: Block, structs: Structs, loop: str | None = None
+    ) -> "Kernel":
         """Each entry becomes a struct of constants, such as `Cells::height`. A list becomes a
-        template with a specialisation for each item, such as `Layer<0>`, and `LAYER_COUNT`."""
+        template with a specialisation for each item, such as `Layer<0>`, and `LAYER_COUNT`.
+        `loop` is the header with the main loop, for a kernel that has a choice of them."""
         shared: Structs = {
             "Target": {"capability": target.capability},
-            "Block": {"threads": block.threads, "shared_bytes": block.shared_bytes},
+            "Block": {
+                "threads": block.threads,
+                "shared_bytes": block.shared_bytes,
+                "sharing": block.sharing,
+            },
         }
         lines = [_declaration(*named) for named in (shared | structs).items()]
-        return cls(name, block, "\n".join([*lines, f"#include <{name}.cu>\n"]))
+        lines += [f"#include <{file}>\n" for file in (loop, f"{name}.cu") if file]
+        return cls(name, block, "\n".join(lines))
+
+
+class Pointer(NamedTuple):
+    """A kernel's argument. graphs.py binds `step`, `batch` and `labels` anew for each step."""
+
+    buffer: str
+    offset: int = 0  # bytes
+
+
+@dataclass(frozen=True)
+class Launch:
+    label: str
+    kernel: Kernel
+    arguments: tuple[Pointer | None, ...]
+
+    @classmethod
+    def of(cls, label: str, kernel: Kernel, *arguments: str | Pointer | None) -> "Launch":
+        pointers = (Pointer(each) if isinstance(each, str) else each for each in arguments)
+        return cls(label, kernel, tuple(pointers))
 
 
 def _declaration(name: str, value: Any) -> str:

@@ -3,30 +3,39 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from itertools import accumulate
 
-import numpy as np
-
+from convforge_engine.cuda.convolving import convolution_kernel, gradient_kernel
 from convforge_engine.cuda.geometry import (
     VECTOR_BYTES,
     Box,
     Convolution,
     Count,
+    Map,
     divide_up,
     groups_of,
 )
 from convforge_engine.cuda.kernel import Block, Kernel, Structs
 from convforge_engine.cuda.target import Target
 from convforge_engine.cuda.tiler import Tiler
-from convforge_engine.cuda.tiles import GradientTiling, Tiling
-from convforge_engine.network import Layer, Network
+from convforge_engine.cuda.tiles import GradientTiling
+from convforge_engine.cuda.updates import UPDATE_THREADS
+from convforge_engine.network import NORM_EPSILON, Layer, Network
+from convforge_engine.spec import Views
 
 BAND_PIXELS = 1280
 CLASSIFY_BYTES = 110 * 1024
 CLASSIFY_CLASSES = 128
 GATHER_THREADS = 128
-UPDATE_THREADS = 256
-UNROLLED_SUMS = 96  # how many tiles of products the body of a loop over depth may hold
+PLANE_THREADS = 256
+PLANE_BLOCKS = 2  # on a multiprocessor
+PLANE_LOADS = 8  # that a thread has under way
+
+
+def is_activated_apart(layer: Layer, training: bool) -> bool:
+    """Whether activate.cu finishes the layer. Otherwise forward.cu does, and in training, the
+    output alone shows where a gradient flows back."""
+    keeps_raw = training and layer.trained and (layer.activation == "gelu" or layer.global_pool)
+    return bool(layer.has_norm or layer.residual is not None or keeps_raw)
 
 
 @dataclass(frozen=True)
@@ -37,7 +46,9 @@ class Operations:
     def target(self) -> Target:
         return self.tiler.target
 
-    def gather(self, network: Network, first: Convolution, training: bool) -> Kernel:
+    def gather(self, network: Network, first: Convolution, views: Views | None) -> Kernel:
+        """With no views, it is for training."""
+        training, views = views is None, views or Views()
         layer, image, batch = network.layers[0], network.image, first.input
         whole = layer.input != image
         columns = image.width if whole else batch.width + layer.kernel - 1
@@ -56,38 +67,53 @@ class Operations:
                 "padding": layer.padding,
                 "training": training,
             },
+            "Views": views.model_dump() | {"count": len(views.changes)},
             "RowBox": Box((1, 1, rows, columns), GATHER_THREADS).constants,
             "FoldBox": Box(folded, GATHER_THREADS).constants,
         }
         bands = divide_up(image.height, rows)
-        block = Block(GATHER_THREADS, batch.images, bands, VECTOR_BYTES * (1 + vectors))
+        block = Block(GATHER_THREADS, batch.images, bands, VECTOR_BYTES * (2 + vectors))
         return self._kernel("gather", block, structs)
 
     def forward(self, convolution: Convolution, layer: Layer, index: int, training: bool) -> Kernel:
-        dropout = layer.dropout if training else 0.0
-        activation = {
-            "relu": layer.relu,
+        output = {
             "saves_places": training and layer.pool > 1,
-            "dropout": dropout,
-            "units": layer.filters,
-            "layer": index if dropout else 0,
+            "measured": training and layer.has_norm,
         }
-        structs = {"Activation": activation, "Order": {"first": index == 0}}
-        return self._convolve("forward", convolution, structs)
+        if is_activated_apart(layer, training):
+            layer = replace(layer, activation=None, dropout=0.0)
+        structs = _activation(layer, index, training) | {
+            "Output": output,
+            "Order": {"first": index == 0},
+        }
+        return convolution_kernel("forward", self.tiler.for_convolution(convolution), structs)
 
-    def input_gradient(self, convolution: Convolution, source: Layer) -> Kernel:
-        structs = _gate(source) | {"Order": {"first": False}}
-        return self._convolve("input_gradient", convolution.reversed(), structs)
+    def input_gradient(self, convolution: Convolution, source: Layer, bypassed: bool) -> Kernel:
+        output = {"measured": False, "bypassed": bypassed}
+        structs = _gate(source) | {"Output": output, "Order": {"first": False}}
+        tiling = self.tiler.for_convolution(convolution.reversed())
+        return convolution_kernel("input_gradient", tiling, structs)
 
     def weight_gradients(self, tilings: Sequence[GradientTiling]) -> Kernel:
-        *firsts, blocks = accumulate((each.workers * each.slices for each in tilings), initial=0)
-        layers = [
-            _gradient_structs(each) | {"first_block": first}
-            for each, first in zip(tilings, firsts, strict=True)
-        ]
-        shared_bytes = max(each.shared_bytes for each in tilings)
-        block = Block(tilings[0].threads, int(blocks), shared_bytes=int(shared_bytes))
-        return self._kernel("weight_gradients", block.spread_over(self.target), {"Layer": layers})
+        return gradient_kernel(tilings, self.target)
+
+    def activate(self, output: Map, layer: Layer, index: int, training: bool, parts: int) -> Kernel:
+        residual = layer.residual is not None
+        norm = {"training": training, "parts": parts, "residual": residual, "epsilon": NORM_EPSILON}
+        structs = _activation(layer, index, training) | {"Norm": norm | {"present": layer.has_norm}}
+        return self._over_planes("activate", output, 1 + residual, True, structs)
+
+    def activate_gradient(self, output: Map, layer: Layer, index: int, measures: bool) -> Kernel:
+        norm = {"present": layer.has_norm, "measures": measures}
+        structs = _activation(layer, index, training=True) | {"Norm": norm}
+        backward = measures or not layer.has_norm
+        return self._over_planes("activate_gradient", output, 2, backward, structs)
+
+    def global_pool(self, source: Map, layer: Layer, backward: bool) -> Kernel:
+        lanes = 1 << min(5, (source.height * source.width // 8).bit_length())
+        pool = {"max": layer.global_pool == "max", "backward": backward, "lanes": lanes}
+        block = Block(128, divide_up(source.images * source.groups * lanes, 128))
+        return self._kernel("global_pool", block, {"Input": vars(source), "Pool": pool})
 
     def classify(self, network: Network, last: Convolution, training: bool) -> Kernel | None:
         """None if the classifier is too large to be done in one kernel."""
@@ -103,7 +129,9 @@ class Operations:
         if block.count_x > 32:  # a few blocks do better to start early, beside the last layer's
             block = block.spread_over(self.target)
         has_source = len(network.layers) > 1
-        loss = _loss(network, images, training) | {"passes_gradient_back": training and has_source}
+        loss = _loss(network, images, training) | {
+            "passes_gradient_back": training and len(network.layers) - 1 > network.first_trained
+        }
         structs: Structs = {
             "Loss": loss,
             "Order": {"first": not has_source},
@@ -113,99 +141,47 @@ class Operations:
         }
         return self._kernel("classify", block, structs | _gate(network.layers[-1 - has_source]))
 
-    def softmax(self, network: Network, images: int, training: bool) -> Kernel:
-        block = Block(128, divide_up(images, 4))
-        return self._kernel("softmax", block, {"Loss": _loss(network, images, training)})
+    def softmax(self, network: Network, images: int, training: bool, views: int) -> Kernel:
+        loss = _loss(network, images // views, training) | {"views": views}
+        return self._kernel("softmax", Block(128, divide_up(loss["images"], 4)), {"Loss": loss})
 
-    def update(self, tasks: int, adamw: bool) -> Kernel:
+    def update(self, tasks: int, optimizer: str) -> Kernel:
         block = Block(
             UPDATE_THREADS, tasks, shared_bytes=VECTOR_BYTES * UPDATE_THREADS
         ).spread_over(self.target)
-        return self._kernel("update", block, {"Optimizer": {"adamw": adamw}})
+        return self._kernel(
+            "update", block, {"Optimizer": {name: optimizer == name for name in ("sgd", "muon")}}
+        )
 
-    def _convolve(self, name: str, convolution: Convolution, own: Structs) -> Kernel:
-        tiling = self.tiler.for_convolution(convolution)
-        groups = convolution.output.groups, convolution.input.groups
-        filters, channels = groups[::-1] if convolution.backward else groups
-        staged = tiling.slices * tiling.block_chunks * tiling.weight_vectors
-        overhang = 8 * staged > convolution.weight_count
-        columns = tiling.cell_tiles * tiling.cell_width
-        structs: Structs = {
-            "Output": vars(convolution.output) | {"pool": convolution.output_pool},
-            "Filter": _filter(convolution) | {"backward": convolution.backward},
-            "Depth": {"blocks": tiling.depth_blocks, "chunks": tiling.block_chunks},
-            "Weights": {"filter_groups": filters, "channel_groups": channels, "overhang": overhang},
-            "WeightBox": tiling.weight_box.constants,
-            "Staged": {
-                "weights": tiling.weight_vectors,
-                "weights_start": tiling.weights_start,
-                "biases_start": tiling.biases_start,
-                "scratch_start": tiling.scratch_start,
-            },
-            "Warps": {
-                "channel": tiling.channel_warps,
-                "cell": tiling.cell_warps,
-                "depth": tiling.depth_warps,
-            },
-            "Warp": {
-                "channel_tiles": tiling.channel_tiles,
-                "cell_tiles": tiling.cell_tiles,
-                "unroll": _unroll(tiling.channel_tiles * columns * tiling.patch.row_products),
-            },
-        }
-        sizes = tiling.threads, tiling.workers * tiling.slices, 1, tiling.shared_bytes
-        block = Block(*map(int, sizes)).spread_over(self.target)
-        kernel = self._kernel(name, block, _input_structs(tiling) | structs | own)
-        return replace(kernel, part_bytes=int(tiling.part_bytes))
+    def _over_planes(
+        self, name: str, output: Map, maps: int, backward: bool, structs: Structs
+    ) -> Kernel:
+        runs = divide_up(output.vectors // output.groups, PLANE_THREADS)
+        most = max(1, PLANE_BLOCKS * self.target.multiprocessors // output.groups)
+        each = divide_up(runs, most)
+        turns = divide_up(each, divide_up(each, PLANE_LOADS // maps))
+        workers = min(most, divide_up(runs, turns))
+        planes = {"workers": workers, "turns": turns, "backward": backward}
+        block = Block(PLANE_THREADS, workers * output.groups, 1, 1024, sharing=PLANE_BLOCKS)
+        kernel = self._kernel(name, block, structs | {"Output": vars(output), "Planes": planes})
+        return replace(kernel, workers=workers)
 
     def _kernel(self, name: str, block: Block, structs: Structs) -> Kernel:
         return Kernel.specialise(name, self.target, block, structs)
 
 
-def _input_structs(tiling: Tiling) -> Structs:
-    names = ["height", "width", "images", "rows", "columns", "count"]
-    names += ["tiles_down", "tiles_across", "tiles", "overhang"]
-    return {
-        "Cells": {name: getattr(tiling.cells, name) for name in names}
-        | {"workers": tiling.workers},
-        "Input": vars(tiling.convolution.input),
-        "InputPatch": vars(tiling.patch),
-        "InputBox": tiling.input_box.constants,
-    }
-
-
-def _gradient_structs(tiling: GradientTiling) -> Structs:
-    convolution = tiling.convolution
-    products = tiling.channel_tiles * tiling.warp_items * tiling.patch.row_products
-    return _input_structs(tiling) | {
-        "Gradient": vars(convolution.output),
-        "GradientPatch": vars(tiling.gradient_patch),
-        "GradientBox": tiling.gradient_box.constants,
-        "Filter": _filter(convolution) | {"parameters": convolution.parameter_count},
-        "Warps": {
-            "filter": tiling.channel_warps,
-            "item": tiling.item_warps,
-            "depth": tiling.depth_warps,
-        },
-        "Warp": {
-            "filter_tiles": tiling.channel_tiles,
-            "items": tiling.warp_items,
-            "unroll": _unroll(products),
-        },
-    }
-
-
-def _filter(convolution: Convolution) -> dict[str, Count]:
-    return {"height": convolution.filter_height, "width": convolution.filter_width}
+def _activation(layer: Layer, index: int, training: bool) -> Structs:
+    dropout = layer.dropout if training else 0.0
+    kinds = {name: layer.activation == name for name in ("relu", "gelu")}
+    units = {"dropout": dropout, "units": layer.filters, "layer": index if dropout else 0}
+    return {"Activation": kinds | units}
 
 
 def _gate(source: Layer) -> Structs:
+    if is_activated_apart(source, training=True):
+        return {"Gate": {"closes": False, "dropout": 0.0}}
     return {"Gate": {"closes": source.pool == 1, "dropout": source.dropout}}
 
 
 def _loss(network: Network, images: int, training: bool) -> dict[str, Count]:
     return {"classes": network.classes, "images": images, "training": training}
-
-
-def _unroll(products: Count) -> int:
-    return int(np.clip(UNROLLED_SUMS // products, 1, 8))

@@ -1,194 +1,172 @@
-"""The launches of one training step or one evaluation batch, and the buffers they need."""
+"""The launches of a forward pass, and the buffers they need."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import NamedTuple
+from collections.abc import Callable, Iterable, Iterator
 
 import numpy as np
-from numpy.typing import NDArray
 
-from convforge_engine.cuda.geometry import VECTOR_BYTES, divide_up
-from convforge_engine.cuda.kernel import Kernel
+from convforge_engine.cuda.geometry import VECTOR_BYTES
+from convforge_engine.cuda.kernel import Kernel, Launch, Pointer
 from convforge_engine.cuda.layout import ParameterLayout, convolutions_of
-from convforge_engine.cuda.operations import UPDATE_THREADS, Operations
-from convforge_engine.cuda.tiles import GradientTiling
+from convforge_engine.cuda.operations import Operations, is_activated_apart
 from convforge_engine.network import Network
+from convforge_engine.spec import Views
 
 GRAPH_STEPS = 32
 GATHERED_BYTES = 12 * 2**20  # small enough to stay in the GPU's cache until it is read
 LABEL_BYTES = 8
-UPDATE_BLOCKS = 5  # that one multiprocessor holds
-MAX_ROWS = 32  # of threads in an update block; narrower rows would read part of a cache line
-
-
-class Pointer(NamedTuple):
-    """A kernel's argument. graphs.py binds `step`, `batch` and `labels` anew for each step."""
-
-    buffer: str
-    offset: int = 0  # bytes
-
-
-@dataclass(frozen=True)
-class Launch:
-    label: str
-    kernel: Kernel
-    arguments: tuple[Pointer | None, ...]
-
-
-def _launch(label: str, kernel: Kernel, *arguments: str | Pointer | None) -> Launch:
-    pointers = (Pointer(each) if isinstance(each, str) else each for each in arguments)
-    return Launch(label, kernel, tuple(pointers))
+MOMENTS_BYTES = 64
+NORM_BYTES = 8 * 16  # a group's `ChannelNorm`s
 
 
 class Plan:
     """The launches of a step. Its `gather` makes the batches of the next `gathered` steps, in the
-    other of two buffers, and is left out of the steps in between."""
+    other of two buffers, and is left out of the steps in between.
+
+    A layer's convolution leaves its `output`, or else a `raw` map for activate.cu. Its `gradient`
+    is at the convolution's pooled result, and comes from the `upstream` one at its output.
+    """
 
     def __init__(
-        self, operations: Operations, network: Network, layout: ParameterLayout, images: int
+        self,
+        operations: Operations,
+        network: Network,
+        images: int,
+        views: Views | None,
+        prepare: Callable[[Kernel], object],
     ) -> None:
+        """With no views, it trains. `prepare` sees each kernel as soon as it is known."""
         self.operations = operations
         self.network = network
-        self.layout = layout
+        self.layout = ParameterLayout(network)
         self.images = images
+        self.training = views is None
+        self.views = len(views.changes) if views else 1
         self.convolutions = convolutions_of(network, images)
         self.last = len(network.layers) - 1
-        self.buffers: dict[str, int] = {}  # sizes in bytes
+        self.buffers = {"parts": 4, "arrivals": 4, "moments": 4}  # sizes in bytes
+        self.tables: dict[str, np.ndarray] = {}  # buffers that the host fills
         self.batch_bytes = VECTOR_BYTES * self.convolutions[0].input.vectors
         fitting = max(1, min(GRAPH_STEPS, GATHERED_BYTES // self.batch_bytes))
         self.gathered: int = 1 << (fitting.bit_length() - 1)  # divides a graph's steps
         for parity in "01":
             self.buffers[f"batch{parity}"] = self.gathered * self.batch_bytes
             self.buffers[f"labels{parity}"] = self.gathered * LABEL_BYTES * images
-        self.buffers |= {"parts": 4, "arrivals": 4}
-        self.step: list[Launch] = []
-
-    def _gather(self, training: bool) -> Launch:
-        kernel = self.operations.gather(self.network, self.convolutions[0], training)
+        self._prepare = prepare
+        kernel = operations.gather(network, self.convolutions[0], views)
         sources = "step", "recipe", "channels", "split_size", "images", "image_labels"
-        return _launch("gather", kernel, *sources, "class_weights", "batch", "labels")
+        self.gather = Launch.of("gather", kernel, *sources, "class_weights", "batch", "labels")
+        self.step: list[Launch] = []
+        prepare(kernel)
+
+    def _prepared(self, launches: Iterable[Launch]) -> Iterator[Launch]:
+        for launch in launches:
+            self._prepare(launch.kernel)
+            yield launch
 
     def _map(self, kind: str, index: int, bytes_per_vector: int = VECTOR_BYTES) -> str:
-        """The buffer for a layer's `output`, or for the `gradient` or `places` there."""
         name = f"{kind}{index}"
         self.buffers[name] = bytes_per_vector * self.convolutions[index].output.vectors
         return name
 
+    def _pooled(self, kind: str, index: int) -> str:
+        """A buffer for the result of a layer's global pool, or for the gradient there."""
+        name = f"pooled_{kind}{index}"
+        self.buffers[name] = VECTOR_BYTES * self.convolutions[index + 1].input.vectors
+        return name
+
     def _input(self, index: int) -> str:
-        return self._map("output", index - 1) if index else "batch"
+        if not index:
+            return "batch"
+        pools = self.network.layers[index - 1].global_pool
+        return (self._pooled if pools else self._map)("output", index - 1)
+
+    def _upstream(self, index: int) -> str:
+        apart = is_activated_apart(self.network.layers[index], training=True)
+        return self._map("upstream" if apart else "gradient", index)
+
+    def _input_gradient_buffer(self, index: int) -> str | None:
+        if not self.training or index <= self.network.first_trained:
+            return None
+        pools = self.network.layers[index - 1].global_pool
+        return self._pooled("gradient", index - 1) if pools else self._upstream(index - 1)
 
     def _places(self, index: int) -> str | None:
-        return self._map("places", index, 8) if self.network.layers[index].pool > 1 else None
+        saved = self.training and self.network.layers[index].pool > 1
+        return self._map("places", index, 8) if saved else None
+
+    def _scratch(self, name: str, size: int) -> str:
+        """Shared by all layers, since no two of them use it at once."""
+        self.buffers[name] = max(self.buffers[name], size)
+        return name
 
     def _team_buffers(self, kernel: Kernel) -> tuple[str, str]:
-        """Shared by all convolutions, since no two of them run at once."""
-        for name, size in (("parts", kernel.part_bytes), ("arrivals", kernel.part_bytes // 256)):
-            self.buffers[name] = max(self.buffers[name], size)
-        return "parts", "arrivals"
+        size = kernel.part_bytes
+        return self._scratch("parts", size), self._scratch("arrivals", size // 256)
+
+    def _moments(self, kernel: Kernel, index: int) -> str:
+        parts = kernel.workers * self.convolutions[index].output.groups
+        return self._scratch("moments", MOMENTS_BYTES * parts * self.network.layers[index].has_norm)
+
+    def _norms(self, index: int) -> str:
+        self.buffers[f"norms{index}"] = NORM_BYTES * self.convolutions[index].output.groups
+        return f"norms{index}"
 
     def _weights(self, index: int) -> Pointer:
         return Pointer("weights", 2 * self.layout.starts[index])
 
     def _biases(self, index: int) -> Pointer:
-        start = self.layout.starts[index] + self.convolutions[index].weight_count
-        return Pointer("parameters", 4 * start)
+        return Pointer("parameters", 4 * self.layout.biases_start(index))
 
-    def _forward_pass(self, training: bool) -> list[Launch]:
-        hidden = [self._forward(index, training) for index in range(self.last)]
+    def _forward_pass(self) -> Iterator[Launch]:
+        network, training, last = self.network, self.training, self.last
+        for index in range(last):
+            yield from self._forward(index)
         scores = "losses", None if training else "predictions"
-        gradient = self._map("gradient", self.last) if training else None
-        if kernel := self.operations.classify(self.network, self.convolutions[-1], training):
-            back = self._map("gradient", self.last - 1) if training and self.last else None
-            layer = self._input(self.last), self._weights(self.last), self._biases(self.last)
-            arguments = "step", "recipe", "labels", *layer, gradient, back, *scores
-            return [*hidden, _launch("classify", kernel, *arguments)]
-        kernel = self.operations.softmax(self.network, self.images, training)
-        logits = self._map("output", self.last)
-        softmax = _launch("softmax", kernel, "step", "recipe", "labels", logits, gradient, *scores)
-        return [*hidden, self._forward(self.last, training), softmax]
+        gradient = self._map("gradient", last) if training else None
+        kernel = self.operations.classify(network, self.convolutions[-1], training)
+        if kernel and self.views == 1:
+            layer = self._input(last), self._weights(last), self._biases(last)
+            outputs = gradient, self._input_gradient_buffer(last), *scores
+            yield Launch.of("classify", kernel, "step", "recipe", "labels", *layer, *outputs)
+            return
+        yield from self._forward(last)
+        kernel = self.operations.softmax(network, self.images, training, self.views)
+        logits = self._map("output", last)
+        yield Launch.of("softmax", kernel, "step", "recipe", "labels", logits, gradient, *scores)
 
-    def _forward(self, index: int, training: bool) -> Launch:
-        layer = self.network.layers[index]
-        kernel = self.operations.forward(self.convolutions[index], layer, index, training)
+    def _forward(self, index: int) -> Iterator[Launch]:
+        layer, convolution = self.network.layers[index], self.convolutions[index]
+        apart, output = is_activated_apart(layer, self.training), self._map("output", index)
+        raw = self._map("raw", index) if apart else output
+        kernel = self.operations.forward(convolution, layer, index, self.training)
         inputs = "step", self._input(index), self._weights(index), self._biases(index)
-        outputs = self._map("output", index), self._places(index) if training else None
-        scratch = self._team_buffers(kernel)
-        return _launch(f"{layer.name} forward", kernel, *inputs, *outputs, *scratch)
+        outputs = raw, self._places(index), self._moments(kernel, index)
+        yield Launch.of(
+            f"{layer.name} forward", kernel, *inputs, *outputs, *self._team_buffers(kernel)
+        )
+        if apart:
+            parts = kernel.workers
+            kernel = self.operations.activate(
+                convolution.output, layer, index, self.training, parts
+            )
+            residual = None if layer.residual is None else self._map("output", layer.residual)
+            norm = "moments", self._biases(index), self._norms(index)
+            yield Launch.of(f"{layer.name} activate", kernel, "step", raw, residual, *norm, output)
+        if layer.global_pool:
+            kernel = self.operations.global_pool(convolution.output, layer, backward=False)
+            yield Launch.of("global pool", kernel, output, self._pooled("output", index), None)
 
 
 class EvaluationPlan(Plan):
     def __init__(
-        self, operations: Operations, network: Network, layout: ParameterLayout, images: int
-    ) -> None:
-        super().__init__(operations, network, layout, images)
-        self.gather = self._gather(training=False)
-        self.step = self._forward_pass(training=False)
-        self.step.insert(1, self.gather)  # not last: the first layer reads its input early
-
-
-class TrainingPlan(Plan):
-    """Forward, back through the input gradients, all weight gradients together, the update."""
-
-    def __init__(
         self,
         operations: Operations,
         network: Network,
-        layout: ParameterLayout,
         images: int,
-        adamw: bool,
+        views: Views,
+        prepare: Callable[[Kernel], object] = id,
     ) -> None:
-        super().__init__(operations, network, layout, images)
-        self.partials: list[tuple[int, int]] = []  # by layer: the first float, and how many
-        self.buffers["partials"] = 0
-        self.gather = self._gather(training=True)
-        self.step = self._forward_pass(training=True)
-        first_unfused = self.last - (self.step[-1].label == "classify")
-        self.step += [self._input_gradient(index) for index in range(first_unfused, 0, -1)]
-        self.step.append(self.gather)
-        for tilings in operations.tiler.for_weight_gradients(self.convolutions):
-            self.step.append(self._weight_gradients(tilings))
-        # Few partials a thread spread the loads best, if all the blocks can still run at once.
-        options = [self._update_tasks(each) for each in (2, 4, 8)]
-        room = UPDATE_BLOCKS * operations.target.multiprocessors
-        self.tasks = next((tasks for tasks in options if len(tasks) <= room), options[-1])
-        self.buffers["tasks"] = self.tasks.nbytes
-        kernel = operations.update(len(self.tasks), adamw)
-        state = "parameters", "first_moment", "second_moment", "weights"
-        self.step.append(_launch("update", kernel, "step", "recipe", "tasks", "partials", *state))
-
-    def _input_gradient(self, index: int) -> Launch:
-        source, layer = self.network.layers[index - 1 : index + 1]
-        kernel = self.operations.input_gradient(self.convolutions[index], source)
-        inputs = self._map("gradient", index), self._places(index), self._weights(index)
-        outputs = self._input(index), self._map("gradient", index - 1)
-        scratch = self._team_buffers(kernel)
-        return _launch(f"{layer.name} input gradient", kernel, *inputs, *outputs, *scratch)
-
-    def _weight_gradients(self, tilings: Sequence[GradientTiling]) -> Launch:
-        """For the next layers that have none yet."""
-        layers = []
-        for index, tiling in enumerate(tilings, start=len(self.partials)):
-            partials = Pointer("partials", self.buffers["partials"])
-            self.partials.append((partials.offset // 4, int(tiling.workers)))
-            self.buffers["partials"] += 4 * int(tiling.workers) * tiling.convolution.parameter_count
-            inputs = self._input(index), self._map("gradient", index), self._places(index)
-            layers.append((tiling, (*inputs, partials)))
-        # Blocks start in order, so those that have to take turns in their share go last.
-        layers.sort(key=lambda layer: layer[0].slices > layer[0].target.multiprocessors)
-        tilings = [tiling for tiling, _ in layers]
-        arguments = [argument for _, own in layers for argument in own]
-        return _launch("weight gradients", self.operations.weight_gradients(tilings), *arguments)
-
-    def _update_tasks(self, partials_a_thread: int) -> NDArray[np.int32]:
-        """A row for each block, laid out as `Task` in kernels/update.cu."""
-        tasks = []
-        for index, (first_partial, partials) in enumerate(self.partials):
-            rows = min(MAX_ROWS, 1 << (divide_up(partials, partials_a_thread) - 1).bit_length())
-            width = UPDATE_THREADS // rows
-            quads = self.convolutions[index].parameter_count // 4
-            firsts = np.arange(0, quads, width)
-            counts = np.diff(firsts, append=quads)
-            starts = self.layout.starts[index] // 4 + firsts, first_partial // 4 + firsts
-            columns = starts[0], counts, starts[1], quads, partials, width.bit_length() - 1
-            tasks.append(np.column_stack(np.broadcast_arrays(*columns)))
-        return np.concatenate(tasks).astype(np.int32)
+        """Each view of an image counts among the `images`."""
+        super().__init__(operations, network, images, views, prepare)
+        self.step = list(self._prepared(self._forward_pass()))
+        self.step.insert(1, self.gather)  # not last: the first layer reads its input early

@@ -1,6 +1,6 @@
 """What the trainer needs from a GPU: one job's stream, memory and graphs."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -16,7 +16,8 @@ class Call(NamedTuple):
 class Runtime(Protocol):
     """Work is queued in order. Only `download` and a stopwatch's reading wait for it."""
 
-    def load(self, kernels: Collection[Kernel]) -> None: ...
+    def prepare(self, kernel: Kernel) -> None:
+        """Starts compiling in the background. `record` waits for what it needs."""
 
     def allocate(self, size: int) -> int:
         """The address of `size` zero bytes, which last as long as the job."""

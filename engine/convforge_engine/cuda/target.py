@@ -16,6 +16,10 @@ class Target:
     def overlaps_kernels(self) -> bool:
         return self.capability >= 90
 
+    @property
+    def has_warpgroups(self) -> bool:
+        return self.capability == 90
+
     def oldest_path(self) -> "Target":
         """The same GPU, held to the instructions and shared memory of sm_75."""
         return replace(self, capability=75, shared_bytes=TURING_SHARED_BYTES)

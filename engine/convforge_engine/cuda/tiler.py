@@ -2,7 +2,8 @@
 
 import json
 import math
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple, TypeVar
 
@@ -14,11 +15,18 @@ from convforge_engine.cuda.cost import estimate
 from convforge_engine.cuda.geometry import Convolution
 from convforge_engine.cuda.target import Target
 from convforge_engine.cuda.tiles import ConvolutionTiling, GradientTiling, Tiling
+from convforge_engine.cuda.warpgroup_tiles import (
+    Pipelined,
+    WarpgroupConvolutionTiling,
+    WarpgroupGradientTiling,
+)
 
 T = TypeVar("T", bound=Tiling)
 
 LAUNCH_NANOSECONDS = 500  # from one kernel's end until the next goes on
 LAYERS_A_LAUNCH = 5  # more would be slow to compile
+WARPGROUP_FLOP = 2e9  # below this, the few large blocks of warpgroups cannot fill the GPU
+WARP_FLOP_RATE = 3000  # the most that warps reach, in a nanosecond on one multiprocessor
 SHARES = (1, 2, 3, 4, 6, 8, 10, 12, 14, 16, 18, 20, 22, 24, 28, 33)  # in 33rds of the GPU
 
 
@@ -34,13 +42,40 @@ class Tiler:
     cache: Cache
 
     def for_convolution(self, convolution: Convolution) -> ConvolutionTiling:
-        return self.choose(ConvolutionTiling(convolution, self.target))
+        blanks = (
+            ConvolutionTiling(convolution, self.target),
+            WarpgroupConvolutionTiling(convolution, self.target),
+        )
+        return self.choose(self.faster_kind(*blanks))
 
     def for_weight_gradients(
-        self, convolutions: Sequence[Convolution]
-    ) -> list[list[GradientTiling]]:
-        """A tiling for each, in order, grouped by launch."""
-        return [[self.choose(blank) for blank in launch] for launch in self.share_out(convolutions)]
+        self, convolutions: Mapping[int, Convolution]
+    ) -> list[dict[int, GradientTiling]]:
+        """A tiling for each, under the same key, grouped by launch."""
+        by_warps: list[int] = []
+        by_threads: dict[int, dict[int, GradientTiling]] = defaultdict(dict)
+        for key, each in convolutions.items():
+            blank = self.faster_kind(
+                GradientTiling(each, self.target), WarpgroupGradientTiling(each, self.target)
+            )
+            if isinstance(blank, Pipelined):
+                tiling = self.choose(blank)
+                by_threads[tiling.threads][key] = tiling
+            else:
+                by_warps.append(key)
+        launches = [launch for alike in by_threads.values() for launch in _side_by_side(alike)[1]]
+        keys = iter(by_warps)
+        for launch in self.share_out([convolutions[key] for key in by_warps]) if by_warps else []:
+            launches.append({next(keys): self.choose(blank) for blank in launch})
+        return launches
+
+    def faster_kind(self, by_warps: T, by_warpgroups: T) -> T:
+        flop = by_warps.convolution.flop
+        if not self.target.has_warpgroups or flop < WARPGROUP_FLOP:
+            return by_warps
+        nanoseconds = self._best(by_warpgroups)[1]
+        unbeatable = nanoseconds * WARP_FLOP_RATE * self.target.multiprocessors < flop
+        return by_warpgroups if unbeatable or nanoseconds < self._best(by_warps)[1] else by_warps
 
     def choose(self, blank: T) -> T:
         return self._best(blank)[0]
@@ -86,8 +121,46 @@ class Tiler:
         def search() -> bytes:
             candidates = candidates_for(blank)
             estimates = estimate(candidates)
+            if not len(estimates):
+                return json.dumps([{}, math.inf]).encode()
             best = candidates.pick(np.argmin(estimates))
             return json.dumps([best.choices(), estimates.min()], default=int).encode()
 
         choices, nanoseconds = json.loads(self.cache.get(repr(blank), search))
         return replace(blank, **choices), nanoseconds
+
+
+def _side_by_side(
+    tilings: dict[int, GradientTiling],
+) -> tuple[float, list[dict[int, GradientTiling]]]:
+    """The fastest way to group warpgroups' weight gradients into launches, and its nanoseconds.
+
+    Each keeps its tiles, and gets as many workers as make it end with the others.
+    """
+    items = list(tilings.items())
+    options = [_balanced(tilings)] if len(items) <= LAYERS_A_LAUNCH else []
+    if len(items) > 1:
+        halves = items[: len(items) // 2], items[len(items) // 2 :]
+        first, second = (_side_by_side(dict(half)) for half in halves)
+        options.append((first[0] + second[0], first[1] + second[1]))
+    return min(options, key=lambda option: option[0])
+
+
+def _balanced(tilings: dict[int, GradientTiling]) -> tuple[float, list[dict[int, GradientTiling]]]:
+    whole = next(iter(tilings.values())).target.multiprocessors
+    times = {
+        key: estimate(replace(each, workers=np.arange(1, each.workers + 1)))
+        for key, each in tilings.items()
+    }
+    workers = dict.fromkeys(tilings, 1)
+    spare = whole - sum(each.slices for each in tilings.values())
+    if spare < 0 and len(tilings) > 1:
+        return math.inf, []
+    while True:
+        slowest = max(tilings, key=lambda key: times[key][workers[key] - 1])
+        spare -= tilings[slowest].slices
+        if spare < 0 or workers[slowest] == tilings[slowest].workers:
+            break
+        workers[slowest] += 1
+    launch = {key: replace(each, workers=workers[key]) for key, each in tilings.items()}
+    return times[slowest][workers[slowest] - 1], [launch]

@@ -98,6 +98,10 @@ class Tiling:
         return 32 * self.warps
 
     @property
+    def loading_threads(self) -> Count:
+        return self.threads
+
+    @property
     def steps(self) -> Count:
         """Of depth, in one stage of shared memory. A team of warps shares them out."""
         raise NotImplementedError
@@ -138,17 +142,17 @@ class Tiling:
 
     @cached_property
     def input_box(self) -> Box:
-        return self.patch.box(self.threads)
+        return self.patch.box(self.loading_threads)
 
 
-def _held_registers(patch: Patch, box: Box) -> Count:
+def held_registers(patch: Patch, box: Box) -> Count:
     """A pooled gradient waits in registers between its load and its store."""
     return box.turns * (7 if patch.pool > 1 else 0)
 
 
 @dataclass(frozen=True)
 class ConvolutionTiling(Tiling):
-    """For kernels/convolution.cuh."""
+    """For kernels/warp_convolution.cuh."""
 
     cell_tiles: Count = 1  # of 8 cells, in a warp
     depth_blocks: Count = 1
@@ -167,7 +171,7 @@ class ConvolutionTiling(Tiling):
         filters, channels = (self.block_groups, self.groups)[
             :: -1 if self.convolution.backward else 1
         ]
-        return Box((filters, self.convolution.taps, channels, 8), self.threads)
+        return Box((filters, self.convolution.taps, channels, 8), self.loading_threads)
 
     @property
     def part_bytes(self) -> Count:
@@ -193,22 +197,43 @@ class ConvolutionTiling(Tiling):
         return 8 * self.block_groups * self.convolution.taps * self.groups
 
     @property
+    def all_weights(self) -> Count:
+        """Whether they stay in shared memory from one tile to the next."""
+        return self.block_chunks == 1
+
+    @property
+    def patch_slots(self) -> Count:
+        return np.minimum(2, self.rounds * self.block_chunks)
+
+    @property
+    def weight_slots(self) -> Count:
+        return np.minimum(2, self.block_chunks)
+
+    @property
     def weights_start(self) -> Count:
         """Aligned as in device memory, so that each cache line is copied in one piece."""
-        return 8 * divide_up(self.patch.vectors * np.minimum(2, self.rounds * self.block_chunks), 8)
+        return 8 * divide_up(self.patch.vectors * self.patch_slots, 8)
 
     @cached_property
     def biases_start(self) -> Count:
-        return self.weights_start + self.weight_vectors * np.minimum(2, self.block_chunks)
+        return self.weights_start + self.weight_vectors * self.weight_slots
+
+    @property
+    def moments_start(self) -> Count:
+        return self.biases_start + 2 * self.block_groups
+
+    @property
+    def moment_vectors(self) -> Count:
+        return self.convolution.normed * 8 * self.warps * self.channel_tiles
 
     @property
     def staged_vectors(self) -> Count:
-        return self.biases_start + 2 * self.block_groups
+        return self.moments_start + self.moment_vectors
 
     @property
     def scratch_start(self) -> Count:
         """A block with one tile has no further use for its patch and weights."""
-        return (self.rounds > 1) * self.staged_vectors
+        return ((self.rounds > 1) | self.convolution.normed) * self.staged_vectors
 
     @cached_property
     def warps(self) -> Count:
@@ -221,7 +246,13 @@ class ConvolutionTiling(Tiling):
     @cached_property
     def registers(self) -> Count:
         filters = 2 * self.span * self.convolution.filter_height * self.channel_tiles
-        return 40 + 4 * self.sums + filters + _held_registers(self.patch, self.input_box)
+        return (
+            40
+            + 8 * self.convolution.normed
+            + 4 * self.sums
+            + filters
+            + held_registers(self.patch, self.input_box)
+        )
 
     @cached_property
     def shared_vectors(self) -> Count:
@@ -230,7 +261,7 @@ class ConvolutionTiling(Tiling):
 
 @dataclass(frozen=True)
 class GradientTiling(Tiling):
-    """For kernels/weight_gradients.cu."""
+    """For kernels/warp_gradient.cuh."""
 
     warp_items: Count = 1
 
@@ -245,7 +276,7 @@ class GradientTiling(Tiling):
 
     @cached_property
     def gradient_box(self) -> Box:
-        return self.gradient_patch.box(self.threads)
+        return self.gradient_patch.box(self.loading_threads)
 
     @property
     def item_warps(self) -> Count:
@@ -270,7 +301,7 @@ class GradientTiling(Tiling):
     @cached_property
     def registers(self) -> Count:
         gradients = 4 * self.cell_height * self.channel_tiles
-        held = _held_registers(self.gradient_patch, self.gradient_box)
+        held = held_registers(self.gradient_patch, self.gradient_box)
         return (
             36
             + 4 * self.sums
@@ -278,7 +309,15 @@ class GradientTiling(Tiling):
             + held
         )
 
+    @property
+    def gradients_start(self) -> Count:
+        """Within a stage."""
+        return self.patch.vectors
+
+    @property
+    def stage_vectors(self) -> Count:
+        return self.gradients_start + self.gradient_patch.vectors
+
     @cached_property
     def shared_vectors(self) -> Count:
-        stage = self.patch.vectors + self.gradient_patch.vectors
-        return np.maximum(stage * np.minimum(2, self.rounds), self.scratch_vectors)
+        return np.maximum(self.stage_vectors * np.minimum(2, self.rounds), self.scratch_vectors)

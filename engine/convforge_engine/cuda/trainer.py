@@ -6,25 +6,21 @@ from collections.abc import Callable
 import numpy as np
 
 from convforge_engine.backend import ADAM_EPSILON, Evaluation, State, StepsDone, class_weights
+from convforge_engine.cuda.footprint import evaluation_batch
 from convforge_engine.cuda.geometry import divide_up
 from convforge_engine.cuda.graphs import Graphs
-from convforge_engine.cuda.layout import ParameterLayout
 from convforge_engine.cuda.operations import Operations
-from convforge_engine.cuda.plan import (
-    GRAPH_STEPS,
-    EvaluationPlan,
-    TrainingPlan,
-)
+from convforge_engine.cuda.plan import GRAPH_STEPS, EvaluationPlan
 from convforge_engine.cuda.runtime import Runtime
 from convforge_engine.cuda.tiler import Tiler
+from convforge_engine.cuda.training_plan import TrainingPlan
 from convforge_engine.data.dataset import Dataset, SplitName
-from convforge_engine.network import Network
+from convforge_engine.network import Floats, Network
 from convforge_engine.schedule import STEP, Steps
-from convforge_engine.spec import TrainingSpec
+from convforge_engine.spec import TrainingSpec, Views
 
 GRAPH_SIZES = (GRAPH_STEPS, 8, 1)
-EVALUATION_VALUES = 2**25  # in one layer, for one batch
-MAX_EVALUATION_BATCH = 2048
+GRAPH_FLOP = 2e12  # a longer graph costs more to build than it saves
 
 
 class Trainer:
@@ -38,13 +34,16 @@ class Trainer:
     ) -> None:
         self._runtime = runtime
         self._dataset = dataset
-        self.layout = layout = ParameterLayout(network)
+        self._views = spec.test_augment
         operations = Operations(tiler)
-        adamw = spec.optimizer.name == "adamw"
-        plan = TrainingPlan(operations, network, layout, spec.batch_size, adamw)
-        batch_size = _evaluation_batch(network, len(dataset.splits[dataset.scored_split]))
-        self._evaluation_plan = EvaluationPlan(operations, network, layout, batch_size)
-        runtime.load({launch.kernel for launch in (*plan.step, *self._evaluation_plan.step)})
+        plan = TrainingPlan(operations, network, spec.batch_size, spec.optimizer, runtime.prepare)
+        self.layout = layout = plan.layout
+        scored = len(dataset.splits[dataset.scored_split])
+        batch_size = evaluation_batch(network, scored, len(self._views.changes))
+        self._evaluation_plans = {
+            views: EvaluationPlan(operations, network, batch_size, views, runtime.prepare)
+            for views in dict.fromkeys([Views(), self._views])
+        }
 
         mean, deviation = dataset.normalisation
         self._shared = {
@@ -56,11 +55,12 @@ class Trainer:
             "class_weights": self._constant(class_weights(spec, dataset)),
             "channels": self._constant(np.stack([1 / deviation, -mean / deviation], axis=1)),
         }
+        flop = network.training_flop * spec.batch_size
+        sizes = [size for size in GRAPH_SIZES if size == 1 or size * flop <= GRAPH_FLOP]
         self.training = Graphs(
-            runtime, plan, dataset.splits["train"], self._shared, plan.images, GRAPH_SIZES
+            runtime, plan, dataset.splits["train"], self._shared, plan.images, sizes
         )
-        runtime.upload(self.training.addresses["tasks"], plan.tasks)
-        self._evaluations: dict[SplitName, Graphs] = {}
+        self._evaluations: dict[tuple[SplitName, Views], Graphs] = {}
 
     def start_steps(self, steps: Steps) -> Callable[[], StepsDone]:
         training = self.training
@@ -74,32 +74,31 @@ class Trainer:
 
         return wait
 
-    def evaluate(self, split: SplitName) -> Evaluation:
-        plan, images = self._evaluation_plan, self._dataset.splits[split]
+    def evaluate(self, split: SplitName, all_views: bool = False) -> Evaluation:
+        views = self._views if all_views else Views()
+        plan, images = self._evaluation_plans[views], self._dataset.splits[split]
         # The last batch wraps round to the first images, whose second scores are not read.
-        steps = np.zeros(divide_up(len(images), plan.images), STEP)
-        steps["position"] = plan.images * np.arange(len(steps))
-        if split not in self._evaluations:
-            scores = plan.images * len(steps)
-            sizes = [
-                size for size in (GRAPH_STEPS, len(steps) % GRAPH_STEPS) if 0 < size <= len(steps)
-            ]
-            self._evaluations[split] = Graphs(
-                self._runtime, plan, images, self._shared, scores, sizes
+        scored = plan.images // plan.views
+        steps = np.zeros(divide_up(len(images), scored), STEP)
+        steps["position"] = scored * np.arange(len(steps))
+        if (split, views) not in self._evaluations:
+            longest = min(len(steps), GRAPH_SIZES[1])
+            sizes = [size for size in (longest, len(steps) % longest) if size]
+            self._evaluations[split, views] = Graphs(
+                self._runtime, plan, images, self._shared, scored * len(steps), sizes
             )
-        evaluation = self._evaluations[split]
+        evaluation = self._evaluations[split, views]
         evaluation.run(steps)
         predictions = np.empty(len(images), np.int32)
         self._runtime.download(evaluation.addresses["predictions"], predictions)
         self._runtime.download(evaluation.addresses["losses"], evaluation.losses)
         return Evaluation(predictions, evaluation.losses[: len(images)].astype(np.float32))
 
+    def get_parameters(self) -> Floats:
+        return self._download("parameters")
+
     def get_state(self) -> State:
-        packed, values = np.empty(self.layout.count, np.float32), []
-        for name in ("parameters", "first_moment", "second_moment"):
-            self._runtime.download(self._shared[name], packed)
-            values.append(self.layout.unpack(packed))
-        return State(*values)
+        return State(*map(self._download, ("parameters", "first_moment", "second_moment")))
 
     def set_state(self, state: State) -> None:
         for name, values in vars(state).items():
@@ -108,29 +107,30 @@ class Trainer:
             if name == "parameters":
                 self._runtime.upload(self._shared["weights"], packed.astype(np.float16))
 
+    def _download(self, name: str) -> Floats:
+        packed = np.empty(self.layout.count, np.float32)
+        self._runtime.download(self._shared[name], packed)
+        return self.layout.unpack(packed)
+
     def _constant(self, array: np.ndarray) -> int:
         address = self._runtime.allocate(array.nbytes)
         self._runtime.upload(address, array)
         return address
 
 
-def _evaluation_batch(network: Network, images: int) -> int:
-    """As large as memory comfortably allows, in batches of nearly equal size."""
-    most = max(1, min(MAX_EVALUATION_BATCH, EVALUATION_VALUES // network.largest_map))
-    return int(divide_up(images, divide_up(images, most)))
-
-
 def _recipe(spec: TrainingSpec) -> np.ndarray:
     """Laid out as `Recipe` in kernels/types.cuh."""
     optimizer = spec.optimizer
     packed = struct.pack(
-        "6f3i",
+        "8f3i",
         optimizer.momentum,
         optimizer.beta2,
         optimizer.weight_decay,
         ADAM_EPSILON,
         spec.label_smoothing,
         1 / spec.batch_size,
+        spec.augment.brightness,
+        spec.augment.contrast,
         optimizer.nesterov,
         spec.augment.shift,
         spec.augment.flip,

@@ -39,7 +39,7 @@ class EmulatedJob:
     def __init__(self, folder):
         self.folder, self.arrays, self.launchers = folder, [], {}
 
-    def load(self, kernels):
+    def prepare(self, kernel):
         """Compiling waits for `record`, since a test may not run every kernel."""
 
     def compile(self, kernel):

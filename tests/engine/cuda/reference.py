@@ -6,21 +6,23 @@ Comparing whole passes would need loose tolerances, as fp16 rounding flips near-
 import numpy as np
 from numpy.testing import assert_array_equal
 
-from convforge_engine.backend import class_weights
-from convforge_engine.cpu import operations
-from convforge_engine.cpu.inputs import augmented, normalised
+from convforge_engine.backend import State, class_weights
+from convforge_engine.cpu import norm, operations
+from convforge_engine.cpu.activations import activate, activation_gradient
+from convforge_engine.cpu.inputs import augmented
 from convforge_engine.cpu.optimizers import update
 from convforge_engine.cpu.passes import cross_entropy
-from convforge_engine.randomness import dropout_keeps, shuffled
+from convforge_engine.randomness import augmentation, dropout_keeps, shuffled
 
 HALF_ROUNDING = 2**-11
 NO_PLACE = 15
+TANH_ERROR = 1e-3  # of the GPU's own instruction, as GELU and its slope pass it on
 
 
-def assert_close(found, expected, what, rounding=HALF_ROUNDING):
-    """Allows one rounding of each value, and fp32's error in sums."""
+def assert_close(found, expected, what, rounding=HALF_ROUNDING, share=2e-5):
+    """Allows one rounding of each value, and a share of the largest for fp32's error in sums."""
     assert np.isfinite(found).all(), what
-    slack = 2e-5 * np.abs(expected).max() + 2**-24
+    slack = share * np.abs(expected).max() + 2**-24
     np.testing.assert_allclose(found, expected, 1.01 * rounding, slack, err_msg=what)
 
 
@@ -37,18 +39,20 @@ class StepCheck:
     def run(self):
         self.state = self.case.state()
         self.state.first_moment[:] = 0.1 * self.state.parameters
-        self.state.second_moment[:] = 0.01 * (self.case.spec.optimizer.name == "adamw")
+        self.state.second_moment[:] = 0.01 * (self.case.spec.optimizer.name != "sgd")
         steps = self.case.steps(4)[3:]
         self.step = steps[0]
         self.trainer.set_state(self.state)
         loss = self.trainer.start_steps(steps)().loss
 
+        self.statistics = {}
         inputs = [self.check_gather()]
         for index in range(len(self.layers) - 1):
             inputs.append(self.check_forward(index, inputs[-1]))
         self.check_loss(inputs[-1], loss)
         gradient = self.summed_partials()
-        for index in range(len(self.layers)):
+        for index in range(self.case.network.first_trained, len(self.layers)):
+            self.check_activation_gradient(index, gradient)
             self.check_backward(index, inputs[index], gradient)
         self.check_update(gradient)
 
@@ -71,6 +75,22 @@ class StepCheck:
         shape = self.plan.convolutions[index].output
         return self.read_map(f"{kind}{index}", shape, self.layers[index].filters, dtype)
 
+    def at_global_pool(self, kind, index):
+        shape = self.plan.convolutions[index + 1].input
+        return self.read_map(f"pooled_{kind}{index}", shape, self.layers[index].filters)
+
+    def is_apart(self, index):
+        return f"raw{index}" in self.plan.buffers
+
+    def upstream(self, index):
+        return self.at_output("upstream" if self.is_apart(index) else "gradient", index)
+
+    def dropout(self, index):
+        """What each output is multiplied by."""
+        layer = self.layers[index]
+        draws = self.step["noise_key"], index, self.slots, layer.filters, layer.dropout
+        return dropout_keeps(*draws)[:, None, None] / (1 - layer.dropout)
+
     def places(self, index):
         codes = self.at_output("places", index, np.uint8)
         return np.where(codes == NO_PLACE, codes, 8 - codes)
@@ -81,7 +101,7 @@ class StepCheck:
     def unpooled(self, layer, inputs):
         patches = operations.Patches(layer, inputs)
         products = operations.convolve(layer, patches, self.weights(layer))
-        return products + layer.biases(self.state.parameters)
+        return products + (not layer.has_norm) * layer.biases(self.state.parameters)
 
     def check_gather(self):
         dataset, layer, step = self.case.dataset, self.layers[0], self.step
@@ -90,8 +110,8 @@ class StepCheck:
         picked = shuffled(step["order_key"], positions, len(train))
         self.labels = train.labels[picked]
         assert_array_equal(self.read("labels0", np.int32)[: 2 * len(picked) : 2], self.labels)
-        changes = self.case.spec.augment, step["noise_key"], self.slots
-        images = normalised(augmented(train.images[picked], *changes), dataset.normalisation)
+        changes = augmentation(self.case.spec.augment, step, self.slots, picked)
+        images = augmented(train.images[picked], dataset.normalisation, changes)
 
         # Folding numbers the same way shows which pixel each folded value should be.
         def fold(values):
@@ -108,21 +128,69 @@ class StepCheck:
         return rounded[1:].reshape(images.shape)
 
     def check_forward(self, index, inputs):
-        layer = self.layers[index]
+        layer, apart = self.layers[index], self.is_apart(index)
         unpooled = self.unpooled(layer, inputs)
-        expected = np.maximum(operations.max_pool(unpooled)[0], 0)
-        if layer.dropout:
-            draws = self.step["noise_key"], index, self.slots, layer.filters, layer.dropout
-            expected *= dropout_keeps(*draws).reshape(expected.shape) / (1 - layer.dropout)
-        found = self.at_output("output", index)
-        assert_close(found, expected, f"{layer.name} forward")
+        expected = operations.max_pool(unpooled)[0]
+        if not apart:
+            expected = activate(layer.activation, expected) * self.dropout(index)
+        found = self.at_output("raw" if apart else "output", index)
+        share = TANH_ERROR if layer.activation == "gelu" and not apart else 2e-5
+        assert_close(found, expected, f"{layer.name} forward", share=share)
         if layer.pool > 1:
             places = self.places(index)
-            assert np.isin(places, [*range(layer.pool**2), NO_PLACE]).all()
+            assert np.isin(places, [*range(layer.pool**2), *[NO_PLACE] * (not apart)]).all()
             chosen = unpooled * operations.unpool(np.ones_like(expected), places, layer.pool)
             at_places = chosen.sum(axis=0)
             assert_close(at_places, expected, f"{layer.name} places", rounding=0)
+        if apart:
+            found = self.check_activation(index)
+        if not layer.global_pool:
+            return found
+        pooled = self.at_global_pool("output", index)
+        assert_close(pooled, operations.global_pool(layer.global_pool, found), "global pool")
+        return pooled
+
+    def normed(self, index):
+        """The activation's input."""
+        layer, raw = self.layers[index], self.at_output("raw", index)
+        if not layer.has_norm:
+            return raw
+        self.statistics[index] = statistics = norm.Statistics.of(norm.sums(raw, raw))
+        scaled = norm.standardised(raw, statistics) * layer.norm(self.state.parameters).scales
+        return scaled + layer.biases(self.state.parameters)
+
+    def activation_error(self, layer):
+        return TANH_ERROR if layer.activation == "gelu" else 1e-4
+
+    def check_activation(self, index):
+        layer, found = self.layers[index], self.at_output("output", index)
+        expected = activate(layer.activation, self.normed(index)) * self.dropout(index)
+        if layer.residual is not None:
+            expected += self.at_output("output", layer.residual)
+        assert_close(found, expected, f"{layer.name} activate", share=self.activation_error(layer))
         return found
+
+    def check_activation_gradient(self, index, flat_gradient):
+        if not self.is_apart(index):
+            return
+        layer, upstream = self.layers[index], self.upstream(index)
+        share = self.activation_error(layer)
+        if layer.global_pool:
+            maps, incoming = self.at_output("output", index), self.at_global_pool("gradient", index)
+            expected = operations.global_pool_gradient(layer.global_pool, maps, incoming)
+            assert_close(upstream, expected, "global pool gradient")
+        expected = upstream * self.dropout(index)
+        expected = activation_gradient(layer.activation, self.normed(index), expected)
+        if layer.has_norm:
+            statistics = self.statistics[index]
+            standard = norm.standardised(self.at_output("raw", index), statistics)
+            totals = norm.sums(expected, standard)
+            found = np.stack([layer.biases(flat_gradient), layer.norm(flat_gradient).scales])
+            assert_close(found, totals[1:], f"{layer.name} norm gradients", 0, 2 * share)
+            scales = layer.norm(self.state.parameters).scales
+            expected = norm.norm_gradient(expected, standard, scales, statistics, totals)
+        found = self.at_output("gradient", index)
+        assert_close(found, expected, f"{layer.name} activate gradient", share=2 * share)
 
     def check_loss(self, inputs, loss):
         last = len(self.layers) - 1
@@ -139,13 +207,11 @@ class StepCheck:
 
     def summed_partials(self):
         partials = self.read("partials", np.float32)
-        summed = [
-            partials[first:][: count * self.plan.convolutions[index].parameter_count]
-            .reshape(count, -1)
-            .sum(axis=0, dtype=np.float64)
-            for index, (first, count) in enumerate(self.plan.partials)
-        ]
-        packed = np.concatenate(summed)
+        packed = np.zeros(self.trainer.layout.count)
+        for segment in self.plan.segments:
+            for number in range(segment.partials):
+                first = segment.first_partial + number * segment.partial_stride
+                packed[segment.first :][: segment.count] += partials[first:][: segment.count]
         gradient = self.trainer.layout.unpack(packed)
         assert np.count_nonzero(packed) == np.count_nonzero(gradient), "padding must stay zero"
         return gradient
@@ -156,25 +222,56 @@ class StepCheck:
         gradient = operations.unpool(gradient, places, layer.pool)
         expected = operations.weight_gradient(layer, operations.Patches(layer, inputs), gradient)
         assert_close(layer.weights(flat_gradient), expected, f"{layer.name} weight gradient", 0)
-        expected = gradient.sum(axis=(0, 1, 2, 3))
-        assert_close(layer.biases(flat_gradient), expected, f"{layer.name} bias gradient", 0)
-        if index:
-            source = self.layers[index - 1]
+        if not layer.has_norm:
+            expected = gradient.sum(axis=(0, 1, 2, 3))
+            assert_close(layer.biases(flat_gradient), expected, f"{layer.name} bias gradient", 0)
+        if index > self.case.network.first_trained:
             expected = operations.input_gradient(layer, self.weights(layer), gradient)
-            expected = expected.reshape(inputs.shape) / (1 - source.dropout)
-            expected *= (inputs > 0) | (source.pool > 1)
-            found = self.at_output("gradient", index - 1)
-            assert_close(found, expected, f"{layer.name} input gradient")
+            self.check_input_gradient(index - 1, inputs, expected.reshape(inputs.shape))
+
+    def check_input_gradient(self, index, outputs, expected):
+        """`index` is the layer that made the input."""
+        source, share = self.layers[index], 2e-5
+        for adder in [i for i, layer in enumerate(self.layers) if layer.residual == index]:
+            expected, share = expected + self.upstream(adder), 2 * HALF_ROUNDING
+        if not self.is_apart(index):
+            expected = expected / (1 - source.dropout) * ((outputs > 0) | (source.pool > 1))
+        pools = source.global_pool
+        found = self.at_global_pool("gradient", index) if pools else self.upstream(index)
+        assert_close(found, expected, f"gradient at the output of {source.name}", share=share)
+
+    def update_layer(self, layer, gradient):
+        def part(start, shape, role):
+            own = slice(start, start + np.prod(shape))
+            state = State(*(values[own] for values in vars(self.state).values()))
+            update(self.case.spec.optimizer, self.step, state, gradient[own].reshape(shape), role)
+
+        role = "normed filters" if layer.has_norm else "weights"
+        part(layer.offset, (layer.filters, layer.fan_in), role)
+        part(layer.biases_start, layer.filters, "biases")
+        if layer.has_norm:
+            part(layer.biases_start + layer.filters, layer.filters, "weights")
 
     def check_update(self, gradient):
         before = self.state.parameters.copy()
         mean = (gradient / len(self.slots)).astype(np.float32)
-        update(self.case.spec.optimizer, self.step, self.state, mean)
+        for layer in self.layers[self.case.network.first_trained :]:
+            self.update_layer(layer, mean)
         found = self.trainer.get_state()
         assert_close(found.first_moment, self.state.first_moment, "first moment", 0)
         assert_close(found.second_moment, self.state.second_moment, "second moment", 0)
-        np.testing.assert_allclose(found.parameters, self.state.parameters, 1e-6, 1e-7)
+        slack = np.full_like(before, 1e-7)
+        for index, statistics in self.statistics.items():
+            layer = self.layers[index]
+            norm.track(layer.norm(self.state.parameters), statistics, self.step["norm_rate"])
+            layer.norm(slack).means[:] = layer.norm(slack).variances[:] = 1e-5
+            if self.case.spec.optimizer.name == "muon":  # its rounds work in fp16
+                layer.weights(slack)[:] = 0.01 * self.step["learning_rate"]
+        error = np.abs(found.parameters - self.state.parameters)
+        assert (error <= slack + 1e-6 * np.abs(found.parameters)).all()
         assert (found.parameters != before).any()
         halves = np.empty(self.trainer.layout.count, np.float16)
         self.job.download(self.trainer.training.addresses["weights"], halves)
-        assert_array_equal(self.trainer.layout.unpack(halves), found.parameters.astype(np.float16))
+        halves = self.trainer.layout.unpack(halves)
+        for layer in self.layers:
+            assert_array_equal(layer.weights(halves), as_half(layer.weights(found.parameters)))

@@ -21,6 +21,11 @@ class AnyTiling(Tiler):
     """The rules would choose few of the legal tilings for networks as small as the tests'."""
 
     chooser: random.Random
+    warpgroups: bool
+
+    def faster_kind(self, by_warps, by_warpgroups):
+        possible = self.warpgroups and len(candidates_for(by_warpgroups).workers)
+        return by_warpgroups if possible else by_warps
 
     def choose(self, blank):
         candidates = candidates_for(blank)
@@ -33,11 +38,11 @@ def fixed_case(blocks, image, classes, batch_size):
     return Case(build_network(blocks, Shape(*image), classes), spec, dataset)
 
 
-def check_step(device, case, tiling_seed=None):
+def check_step(device, case, tiling_seed=None, warpgroups=False):
     tiler = Tiler(device.target, device.cache)
     if tiling_seed is not None:
         case = case.with_spec(class_weights="balanced")
-        tiler = AnyTiling(device.target, device.cache, random.Random(tiling_seed))
+        tiler = AnyTiling(device.target, device.cache, random.Random(tiling_seed), warpgroups)
     with device.job() as job:
         trainer = Trainer(job, tiler, case.network, case.spec, case.dataset)
         StepCheck(case, job, trainer).run()
@@ -54,9 +59,11 @@ LARGE = {
 }
 
 
+@pytest.mark.parametrize("warpgroups", [False, True])
+@pytest.mark.parametrize("rich", [False, True])
 @pytest.mark.parametrize("seed", range(8))
-def test_emulated_kernels_match_numpy(emulated_gpu, seed):
-    check_step(emulated_gpu, random_case(seed), tiling_seed=seed)
+def test_emulated_kernels_match_numpy(emulated_gpu, seed, rich, warpgroups):
+    check_step(emulated_gpu, random_case(seed, rich=rich), seed, warpgroups)
 
 
 @pytest.mark.parametrize("name", ["many classes", "many features"])

@@ -68,7 +68,7 @@ __device__ inline void multiply_backward(const Shared& shared, int lane,
     for (int half = 0; half < 2; ++half) {
       const int group = 2 * tile + half;
       const HalfPair feature = shared.features[lane / 4][group].pairs[lane % 4];
-      const HalfPair pair = gated(scaled_gradient(sums, half), feature);
+      const HalfPair pair = gated(transposed(scaled_gradient(sums, half)), feature);
       if (live && (GROUPS % 2 == 0 || group < GROUPS)) own_gradients[4 * group] = pair;
     }
   });

@@ -1,45 +1,52 @@
-// The convolution behind forward.cu and input_gradient.cu, which differ in how they finish.
+// The convolution behind forward.cu and input_gradient.cu, which differ in how they finish. Its
+// main loop, `convolve`, is that of warp_convolution.cuh or of warpgroup_convolution.cuh; this
+// file has what the two share.
 //
 // Block (worker, slice) makes one tile of channels for tiles worker, worker + Cells::workers, and
 // so on (patch.cuh). It goes through the input's channels in chunks of InputPatch::groups, loading
-// the next chunk or tile while it multiplies. If one chunk holds them all, the weights are loaded
-// only once. Where there are too few outputs to fill the GPU, a team of Depth::blocks shares out
-// the chunks.
+// the next chunk or tile while it multiplies. If there is room for all the chunks' weights, they
+// are loaded only once.
 //
-// A warp owns Warp::channel_tiles x 16 channels of Warp::cell_tiles x 8 cells, for its share of
-// the depth. Each row of input that it loads serves every filter row, and rows that are padding
-// for all cells are neither stored nor multiplied.
+// A warp owns Warp::channel_tiles x 16 channels of Warp::cell_tiles x 8 cells. Each row of input
+// that it loads serves every filter row, and rows that are padding for all cells are neither
+// stored nor multiplied.
 #pragma once
+#include <moments.cuh>
 #include <ordering.cuh>
 #include <patch.cuh>
-#include <team.cuh>
 #include <weights.cuh>
 
+constexpr int WARPS = Warps::channel * Warps::cell * Warps::depth;
 constexpr int WINDOW = Output::pool * Output::pool;
 constexpr int CELL_WINDOWS = Cells::height / Output::pool;
-constexpr int UNITS = Warp::channel_tiles * Warp::cell_tiles * CELL_WINDOWS;
+constexpr int TILE_UNITS = Warp::cell_tiles * CELL_WINDOWS;  // for one tile of channels
+constexpr int UNITS = Warp::channel_tiles * TILE_UNITS;
 constexpr int TILE_CHANNELS = 16 * Warp::channel_tiles * Warps::channel;
 constexpr int CHANNEL_TILES = divide_up(8 * Output::groups, TILE_CHANNELS);
 constexpr int CHUNKS = Depth::chunks;
-constexpr int TURNS = divide_up(UNITS, Warps::depth);
-constexpr int ROUNDS = divide_up(Cells::tiles, Cells::workers);
+constexpr int CELL_ROOM = Warps::cell * Warp::cell_tiles * 8;
 static_assert(Cells::width == Output::pool && Cells::height % Output::pool == 0);
-static_assert(Block::threads == 32 * Warps::channel * Warps::cell * Warps::depth);
-static_assert(Warps::cell * Warp::cell_tiles * 8 >= Cells::count);
+static_assert(CELL_ROOM >= Cells::count);
 
-// The depth is a list of items, each a filter column and a group, taken SPAN at a time.
-constexpr int ITEMS = Filter::width * InputPatch::groups;
-constexpr int SPAN = ITEMS % 2 == 0 ? 2 : 1;
-
-// What a warp finishes at once: one pooling window of 16 channels in each of 8 cells.
+// A unit is what a warp finishes at once: one pooling window of 16 channels in each of 8 cells.
+// Values 0 and 1 of its Sums are in the first group of channels, and 2 and 3 in the second. A
+// lane's two values are neighbouring cells, or if Warp::by_pixel, neighbouring channels.
 using Window = Sums[WINDOW];
 
+// Leaves lane l with channels 2 (l % 4) and the next, of cell l / 4.
+__device__ inline HalfPair by_pixel(HalfPair values) {
+  return Warp::by_pixel ? values : transposed(values);
+}
+
+// The last WARPS warps of a block multiply.
 struct WarpRole {
   unsigned lane = thread_index() % 32;
-  unsigned rank = thread_index() / 32 % Warps::depth;
-  unsigned team = thread_index() / 32 / Warps::depth;
+  unsigned warp = thread_index() / 32 - (Block::threads / 32 - WARPS);
+  unsigned rank = warp % Warps::depth;
+  unsigned team = warp / Warps::depth;
   unsigned first_cell = team % Warps::cell * 8 * Warp::cell_tiles;
-  unsigned first_group = team / Warps::cell * 2 * Warp::channel_tiles;  // within the block
+  // Within the block.
+  unsigned first_group = Warps::channel > 1 ? team / Warps::cell * 2 * Warp::channel_tiles : 0;
   unsigned worker = blockIdx.x % Cells::workers;
   unsigned slice = blockIdx.x / Cells::workers;
   unsigned block_rank = Depth::blocks > 1 ? slice / CHANNEL_TILES : 0;
@@ -47,88 +54,66 @@ struct WarpRole {
   unsigned block_group = channel_tile * (TILE_CHANNELS / 8);
 };
 
-// The row that a lane points at for the filter's first row and the warp's first channels.
+struct Operands {
+  const Vector* input;
+  const Places* places;  // going backward
+  const Vector* weights;
+  const Vector* biases;  // going forward
+  Moments* moments;      // for a batch norm
+  Sums* parts;           // for a team of blocks
+  unsigned* arrivals;
+};
+
+using InputLoader = PatchLoader<Cells, Input, InputPatch, InputBox>;
+
+__device__ inline int chunk_group(WarpRole role, int chunk) {
+  return (role.block_rank * CHUNKS + chunk) * InputPatch::groups;
+}
+
+__device__ inline Vector* patch_at(int stage) {
+  return shared_memory + stage * InputPatch::vectors;
+}
+
+__device__ inline Vector* weights_at(int chunk, int stage) {
+  const int slot = !Staged::all_weights ? stage : CHUNKS > 1 ? chunk : 0;
+  return shared_memory + Staged::weights_start + slot * Staged::weights;
+}
+
 // Going backward, the filter is turned half a circle and its two kinds of channel change roles.
-__device__ inline int filter_offset(WarpRole role, unsigned first_item) {
-  const unsigned item = first_item + role.lane / 16 % SPAN;
-  const int column = item / InputPatch::groups;
-  const int inward = item % InputPatch::groups;
-  const int outward = role.first_group + role.lane / 8 % 2;
-  return role.lane % 8 + (Filter::backward
-                              ? staged_matrix(inward, WeightBox::size_b - 1 - column, outward)
-                              : staged_matrix(outward, 0, item));
+__device__ inline void fetch_weights(const Operands& operands, WarpRole role, int chunk,
+                                     int stage) {
+  start_weight_copy(weights_at(chunk, stage), operands.weights,
+                    Filter::backward ? chunk_group(role, chunk) : role.block_group,
+                    Filter::backward ? role.block_group : chunk_group(role, chunk));
 }
 
-__device__ inline int filter_step(int row, int channel_tile) {
-  return Filter::backward ? staged_matrix(0, -row * Filter::width, 2 * channel_tile)
-                          : staged_matrix(2 * channel_tile, row * Filter::width, 0);
-}
-
-// Adds one column of cells' pixels, times one column of the filter, to the windows they feed.
-__device__ inline void multiply_column(
-    Window (&sums)[UNITS], int cell_tile, int column, const Vector* pixels,
-    const HalfPair (&filter)[Filter::height][Warp::channel_tiles][2 * SPAN]) {
-#pragma unroll
-  for (int row = 0; row < InputPatch::cell_rows; ++row) {
-    HalfPair inputs[SPAN];
-    load_matrices<false>(inputs, pixels + row_offset<InputPatch>(row));
-#pragma unroll
-    for (int filter_row = 0; filter_row < Filter::height; ++filter_row) {
-      const int out_row = InputPatch::skipped_rows + row - filter_row;
-      if (out_row < 0 || out_row >= Cells::height) continue;
-#pragma unroll
-      for (int tile = 0; tile < Warp::channel_tiles; ++tile) {
-        const int cells = tile * Warp::cell_tiles + cell_tile;
-        Window& window = sums[cells * CELL_WINDOWS + out_row / Output::pool];
-        multiply_add(window[out_row % Output::pool * Output::pool + column],
-                     filter[filter_row][tile], inputs);
-      }
-    }
-  }
-}
-
-__device__ inline void multiply_chunk(Window (&sums)[UNITS], WarpRole role,
-                                      const int (&cell_offsets)[Warp::cell_tiles],
-                                      const Vector* patch, const Vector* weights) {
-#pragma unroll Warp::unroll
-  for (int turn = 0; turn < divide_up(ITEMS / SPAN, Warps::depth); ++turn) {
-    const unsigned first_item = (turn * Warps::depth + role.rank) * SPAN;
-    if (ITEMS / SPAN % Warps::depth != 0 && first_item >= ITEMS) break;
-    const Vector* own_weights = weights + filter_offset(role, first_item);
-    HalfPair filter[Filter::height][Warp::channel_tiles][2 * SPAN];
-#pragma unroll
-    for (int i = 0; i < Filter::height * Warp::channel_tiles; ++i) {
-      const int row = i / Warp::channel_tiles;
-      const int tile = i % Warp::channel_tiles;
-      load_matrices<Filter::backward>(filter[row][tile], own_weights + filter_step(row, tile));
-    }
-    const unsigned item = first_item + role.lane / 8 % SPAN;
-    const unsigned filter_column = Filter::width == 1 ? 0 : item / InputPatch::groups;
-    const unsigned group = item - filter_column * InputPatch::groups;
-#pragma unroll
-    for (int i = 0; i < Warp::cell_tiles * Cells::width; ++i) {
-      const int tile = i / Cells::width;
-      const int column = i % Cells::width;
-      const int offset =
-          cell_offsets[tile] + column_offset<InputPatch>(column + filter_column, group);
-      multiply_column(sums, tile, column, patch + offset, filter);
-    }
+__device__ inline void fetch_biases(const Operands& operands, WarpRole role) {
+  if constexpr (Filter::biased) {
+    start_bias_copy(shared_memory + Staged::biases_start, operands.biases, role.block_group,
+                    role.block_rank == 0);
   }
 }
 
 __device__ inline void start_from_biases(Window (&sums)[UNITS], WarpRole role) {
   const float* biases = reinterpret_cast<const float*>(shared_memory + Staged::biases_start);
+  const int channel = 8 * role.first_group + (Warp::by_pixel ? role.lane % 4 * 2 : role.lane / 4);
+  constexpr int NEXT = Warp::by_pixel;
 #pragma unroll
   for (int i = 0; i < UNITS * WINDOW; ++i) {
-    const int tile = i / (WINDOW * CELL_WINDOWS * Warp::cell_tiles);
-    const float* own = biases + 8 * role.first_group + role.lane / 4 + 16 * tile;
-    const bool biased = !Filter::backward && role.rank == 0;
-    sums[i / WINDOW][i % WINDOW] = biased ? Sums{own[0], own[0], own[8], own[8]} : Sums{};
+    const float* own = biases + channel + 16 * (i / (WINDOW * TILE_UNITS));
+    const bool biased = Filter::biased && role.rank == 0;
+    sums[i / WINDOW][i % WINDOW] = biased ? Sums{own[0], own[NEXT], own[8], own[8 + NEXT]} : Sums{};
   }
 }
 
-// Where a lane's results go, once each half of a tile of Sums has been transposed: the lane then
-// has two channels of one pixel, for each of two groups.
+// The sums for one pixel of a tile of 8 cells.
+__device__ inline Sums& sums_at(Window (&sums)[UNITS], int channel_tile, int cell_tile, int row,
+                                int column) {
+  Window& window = sums[channel_tile * TILE_UNITS + cell_tile * CELL_WINDOWS + row / Output::pool];
+  return window[row % Output::pool * Output::pool + column];
+}
+
+// Where a lane's results go, once they are by_pixel: two channels for each of two groups.
 struct Destination {
   int image;
   int group;
@@ -151,110 +136,51 @@ __device__ inline Destination destination(WarpRole role, int tile, unsigned unit
   const int cell_pair = 4 * map_index<Output>(pixel, group) + static_cast<int>(role.lane % 4);
 
   const int rows = unit % CELL_WINDOWS;
-  const int groups = unit / (CELL_WINDOWS * Warp::cell_tiles) * 2;
+  const int groups = unit / TILE_UNITS * 2;
   const bool live =
-      (Cells::count % 8 == 0 || cell < Cells::count) &&
+      (Cells::count == CELL_ROOM || cell < Cells::count) &&
       (!Cells::overhang || map_holds<Output>({pixel.image, pixel.row + rows, pixel.column}, 0));
   const int halves = 8 * Output::groups % TILE_CHANNELS == 0 ? 2 : Output::groups - group - groups;
   return {pixel.image, group + groups, cell_pair + 4 * map_index<Output>({0, rows, 0}, groups),
           live ? halves : 0};
 }
 
-struct Operands {
-  const Vector* input;
-  const Places* places;  // going backward
-  const Vector* weights;
-  const Vector* biases;  // going forward
-  Sums* parts;           // for a team of blocks
-  unsigned* arrivals;
-};
-
-// Calls finish(window, destination) for each of the warp's units whose totals it ends up with.
+// Stores units, and gathers their moments if a batch norm follows. finish(window, destination,
+// results) gives a unit's HalfPair for each of its two groups.
 template <class Finish>
-__device__ inline void finish_tile(Window (&sums)[UNITS], WarpRole role, int tile,
-                                   const Destination (&destinations)[TURNS],
-                                   const Operands& operands, Finish finish) {
-  Vector* scratch = shared_memory + Staged::scratch_start;
-  finish_as_team<Warps::depth, Block::threads / 32>(sums, scratch, [&](int turn, Window& window) {
-    if constexpr (Depth::blocks > 1) {
-      const int team =
-          (tile * CHANNEL_TILES + role.channel_tile) * Warps::cell * Warps::channel + role.team;
-      const int unit = team * UNITS + turn * Warps::depth + role.rank;
-      Sums* parts = operands.parts + unit * Depth::blocks * WINDOW * 32;
-      if (!last_to_arrive<Depth::blocks>(window, role.block_rank, parts, operands.arrivals + unit))
-        return;
+class Storer {
+ public:
+  __device__ Storer(WarpRole role, HalfPair* output, Finish finish)
+      : role(role), output(output), finish(finish) {
+    if constexpr (Output::measured) tally.clear();
+  }
+
+  // In a warp without a team, units come in order.
+  __device__ void store(const Window& window, unsigned unit, const Destination& to) {
+    HalfPair results[2];
+    finish(window, to, results);
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      if (to.holds(half)) (output + to.pair)[to.distance(half)] = results[half];
+      if constexpr (Output::measured) tally.add(half, to.holds(half) ? results[half] : 0);
     }
-    finish(window, destinations[turn]);
-  });
-}
+    if (Output::measured && (Warps::depth > 1 || (unit + 1) % TILE_UNITS == 0)) {
+      tally.fold(unit / TILE_UNITS);
+    }
+  }
 
-template <class Finish>
-__device__ inline void convolve(const Operands& operands, Finish finish) {
+  __device__ void store_moments(Moments* moments) const {
+    if constexpr (Output::measured) {
+      static_assert(!Output::measured || Depth::blocks == 1);
+      tally.template store<Warps::channel, Cells::workers>(
+          moments + role.block_group * Cells::workers + role.worker,
+          Output::groups - role.block_group);
+    }
+  }
+
+ private:
   const WarpRole role;
-  PatchLoader<Cells, Input, InputPatch, InputBox> loader(operands.input, operands.places);
-  const auto chunk_group = [&](int chunk) {
-    return (role.block_rank * CHUNKS + chunk) * InputPatch::groups;
-  };
-  const auto patch_at = [](int stage) { return shared_memory + stage * InputPatch::vectors; };
-  const auto weights_at = [](int stage) {
-    return shared_memory + Staged::weights_start + (CHUNKS > 1 ? stage : 0) * Staged::weights;
-  };
-  const auto fetch_weights = [&](int chunk, int stage) {
-    start_weight_copy(weights_at(stage), operands.weights,
-                      Filter::backward ? chunk_group(chunk) : role.block_group,
-                      Filter::backward ? role.block_group : chunk_group(chunk));
-  };
-
-  int cell_offsets[Warp::cell_tiles];
-#pragma unroll
-  for (int tile = 0; tile < Warp::cell_tiles; ++tile) {
-    cell_offsets[tile] = cell_offset<Cells, InputPatch>(role.first_cell + 8 * tile + role.lane % 8);
-    compute_now(cell_offsets[tile]);
-  }
-  loader.aim(role.worker, chunk_group(0));
-  // The first layer follows the update, so its input is ready early; the others' weights are.
-  if constexpr (Order::first) {
-    forget_cached_memory();
-    loader.fetch(patch_at(0));
-    follow_earlier_kernels();
-  }
-  fetch_weights(0, 0);
-  if constexpr (!Filter::backward) {
-    start_bias_copy(shared_memory + Staged::biases_start, operands.biases, role.block_group,
-                    role.block_rank == 0);
-  }
-  if constexpr (!Order::first) {
-    follow_earlier_kernels();
-    loader.fetch(patch_at(0));
-  }
-
-#pragma unroll 1
-  for (int round = 0; round < ROUNDS; ++round) {
-    const int tile = role.worker + round * Cells::workers;
-    const bool last = round == ROUNDS - 1 || tile + Cells::workers >= Cells::tiles;
-    Destination destinations[TURNS];
-#pragma unroll
-    for (int turn = 0; turn < TURNS; ++turn) {
-      destinations[turn] = destination(role, tile, turn * Warps::depth + role.rank);
-      if (turn == 0) compute_now(destinations[turn].pair);  // while the loads are under way
-    }
-    Window sums[UNITS];
-#pragma unroll 1
-    for (int chunk = 0; chunk < CHUNKS; ++chunk) {
-      const int stage = (round * CHUNKS + chunk) % 2;
-      loader.deliver(patch_at(stage));
-      wait_for_copies();
-      __syncthreads();
-      if (chunk + 1 < CHUNKS || !last) {
-        const int next = (chunk + 1) % CHUNKS;
-        if constexpr (CHUNKS > 1) fetch_weights(next, 1 - stage);
-        loader.aim(next == 0 ? tile + Cells::workers : tile, chunk_group(next));
-        loader.fetch(patch_at(1 - stage));
-      }
-      if (chunk == 0) start_from_biases(sums, role);
-      multiply_chunk(sums, role, cell_offsets, patch_at(stage), weights_at(stage));
-    }
-    finish_tile(sums, role, tile, destinations, operands, finish);
-    if (last) break;
-  }
-}
+  HalfPair* const output;
+  const Finish finish;
+  Tally<WARPS, Warp::channel_tiles> tally{shared_memory + Staged::moments_start, role.warp};
+};

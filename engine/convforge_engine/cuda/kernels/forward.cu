@@ -1,57 +1,64 @@
-// A layer's convolution, bias, max pool, ReLU and dropout. The unpooled map exists only in
+// A layer's convolution, bias, max pool, activation and dropout. The unpooled map exists only in
 // registers; each maximum's place is saved for the backward pass.
+//
+// A layer that is finished by activate.cu has no Activation here.
+#include <activation.cuh>
 #include <convolution.cuh>
-#include <randomness.cuh>
 
-// The largest of a window's values and zero, with the winner's code in its lowest four bits, far
-// below what fp16 keeps. Positive floats sort as their bits do, so one maximum finds both.
-__device__ inline float pool_and_activate(const Window& window, int index) {
-  if constexpr (!Activation::relu) return window[0].values[index];
+// A window's result has the winner's code in its lowest four bits, far below what fp16 keeps.
+// Positive floats sort as their bits do, so one maximum finds the value, the code and the ReLU.
+__device__ inline float pool_with_relu(const Window& window, int index) {
   int best = NO_PLACE;
 #pragma unroll
   for (int place = 0; place < WINDOW; ++place) {
     const int bits = __float_as_int(window[place].values[index]);
-    best = max(best, Activation::saves_places ? with_low_four_bits(bits, place_code(place)) : bits);
+    best = max(best, Output::saves_places ? with_low_four_bits(bits, place_code(place)) : bits);
   }
   return __int_as_float(best);
 }
 
-// One transposition moves the codes of both halves, as the low and the high bytes.
-__device__ inline unsigned transposed_codes(const float (&pooled)[4]) {
+__device__ inline float pool_and_activate(const Window& window, int index) {
+  if constexpr (Activation::relu) return pool_with_relu(window, index);
+  float best = window[0].values[index];
+  int code = place_code(0);
+#pragma unroll
+  for (int place = 1; place < WINDOW; ++place) {
+    const float value = window[place].values[index];
+    code = value > best ? place_code(place) : code;
+    best = fmaxf(best, value);
+  }
+  const int bits = __float_as_int(activated(best));
+  return __int_as_float(Output::saves_places ? with_low_four_bits(bits, code) : bits);
+}
+
+// The first group's two codes as the low bytes, and the second's as the high ones.
+__device__ inline unsigned codes_by_pixel(const float (&pooled)[4]) {
   const unsigned first = pick_bytes(__float_as_int(pooled[0]), __float_as_int(pooled[2]), 0x40);
   const unsigned second = pick_bytes(__float_as_int(pooled[1]), __float_as_int(pooled[3]), 0x40);
-  return transposed(pick_bytes(first, second, 0x5410) & 0x0f0f0f0fu);
+  return by_pixel(pick_bytes(first, second, 0x5410) & 0x0f0f0f0fu);
 }
 
-// Dropout follows dense layers only, where each cell is an image.
-__device__ inline float drop_out(float value, unsigned key, const Destination& to, int index) {
-  const int lane = thread_index() % 32;
-  const int image = to.image - lane / 4 + lane % 4 * 2 + index % 2;
-  const int unit = 8 * (to.group + index / 2) + lane / 4;
-  const bool kept = uniform(key, image * Activation::units + unit) >= Activation::dropout;
-  return kept ? value * (1.f / (1.f - Activation::dropout)) : 0.f;
-}
-
-extern "C" __global__ void __launch_bounds__(Block::threads)
+extern "C" __global__ void __launch_bounds__(Block::threads, Block::sharing)
     forward(const Step* step, const Vector* input, const Vector* weights, const Vector* biases,
-            HalfPair* output, unsigned short* places, Sums* parts, unsigned* arrivals) {
-  constexpr bool DROPOUT = Activation::dropout > 0;
-  const unsigned key = DROPOUT ? dropout_key(step->noise_key, Activation::layer) : 0;
-  const Operands operands = {input, nullptr, weights, biases, parts, arrivals};
-  convolve(operands, [&](const Window& window, const Destination& to) {
+            HalfPair* output, unsigned short* places, Moments* moments, Sums* parts,
+            unsigned* arrivals) {
+  const Dropout dropout(step);
+  const Operands operands = {input, nullptr, weights, biases, moments, parts, arrivals};
+  convolve(operands, output, [&](const Window& window, const Destination& to, auto& results) {
     float pooled[4];
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       pooled[i] = pool_and_activate(window, i);
-      if constexpr (DROPOUT) pooled[i] = drop_out(pooled[i], key, to, i);
+      if constexpr (Activation::dropout > 0) pooled[i] *= KEPT_SCALE;
     }
-    const unsigned codes = Activation::saves_places ? transposed_codes(pooled) : 0;
+    const unsigned codes = Output::saves_places ? codes_by_pixel(pooled) : 0;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const HalfPair values = transposed(to_half_pair(pooled[2 * half], pooled[2 * half + 1]));
-      if (!to.holds(half)) continue;
-      (output + to.pair)[to.distance(half)] = values;
-      if constexpr (Activation::saves_places) {
+      results[half] = by_pixel(to_half_pair(pooled[2 * half], pooled[2 * half + 1]));
+      const int unit = 8 * (to.group + half) + thread_index() % 4 * 2;
+      if (!dropout.keeps(to.image, unit)) results[half] &= 0xffff0000u;
+      if (!dropout.keeps(to.image, unit + 1)) results[half] &= 0x0000ffffu;
+      if (Output::saves_places && to.holds(half)) {
         (places + to.pair)[to.distance(half)] = pick_bytes(codes, 0, half == 0 ? 0x20 : 0x31);
       }
     }

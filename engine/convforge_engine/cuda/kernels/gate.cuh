@@ -1,13 +1,14 @@
 // Takes a gradient back through the ReLU and dropout of the layer that made the input.
 //
-// Gate::closes is false if that layer pools: its saved places then say where nothing flows.
+// Gate::closes is false if that layer pools, as its saved places then say where nothing flows, or
+// if activate_gradient.cu comes next.
 #pragma once
 #include <hardware.cuh>
 
-// One half of a tile of sums, transposed so that a lane has two channels of one pixel.
+// Of one half of a tile of sums.
 __device__ inline HalfPair scaled_gradient(const Sums& sums, int half) {
   constexpr float SCALE = 1.f / (1.f - Gate::dropout);
-  return transposed(to_half_pair(SCALE * sums.values[2 * half], SCALE * sums.values[2 * half + 1]));
+  return to_half_pair(SCALE * sums.values[2 * half], SCALE * sums.values[2 * half + 1]);
 }
 
 __device__ inline HalfPair gated(HalfPair gradient, HalfPair activation) {

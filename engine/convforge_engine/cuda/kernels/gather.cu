@@ -20,7 +20,7 @@ struct Channel {
 
 struct alignas(16) Pick {
   unsigned index;
-  Augmentation change;
+  Changes change;
 };
 
 constexpr int ROW_VALUES = RowBox::size_d * Image::channels;
@@ -31,12 +31,16 @@ struct Shared {
 };
 static_assert(sizeof(Shared) == Block::shared_bytes);
 
+// In evaluation, an image's views lie side by side, in the order of `Views.changes` in spec.py.
 __device__ inline Pick pick(const Step& step, const Recipe& recipe, unsigned slot, unsigned count) {
-  const unsigned position = (step.position + slot) % count;
-  if constexpr (!Fold::training) return {position, {}};
-  Augmentation change = augmentation(step.noise_key, slot, recipe.shift);
-  change.mirrored &= recipe.flip != 0;
-  return {shuffled(step.order_key, position, count), change};
+  const unsigned position = (step.position + slot / Views::count) % count;
+  if constexpr (Fold::training) {
+    const unsigned index = shuffled(step.order_key, position, count);
+    return {index, augmentation(recipe, step, slot, index)};
+  }
+  const int move = slot % Views::count / (1 + Views::flip);
+  const int offset = move == 0 ? 0 : move == 1 ? Views::shift : -Views::shift;
+  return {position, {offset, offset, Views::flip && slot % 2 == 1, 1.f, 0.f}};
 }
 
 __device__ inline void prepare_rows(Shared& shared, const unsigned char* images,
@@ -65,7 +69,7 @@ __device__ inline void prepare_rows(Shared& shared, const unsigned char* images,
 #pragma unroll
     for (int channel = 0; channel < Image::channels; ++channel) {
       const auto [scale, offset] = channels[channel];
-      to[channel] = to_half(inside ? pixels[turn][channel] * scale + offset : 0.f);
+      to[channel] = to_half(inside ? pixels[turn][channel] * (scale * change.gain) + (offset * change.gain + change.lift) : 0.f);
     }
   });
 }

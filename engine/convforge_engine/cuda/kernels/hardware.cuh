@@ -1,4 +1,5 @@
-// Every instruction that C++ cannot spell, and every difference between GPU generations.
+// Every instruction that C++ cannot spell, and every difference between GPU generations, but for
+// those in hopper.cuh.
 //
 // Target::capability selects the instructions; it may be older than the GPU that runs them.
 #pragma once
@@ -39,7 +40,7 @@ __device__ inline T load_fresh(const T* source) {
   return value;
 }
 
-__device__ inline unsigned shared_address(const Vector* pointer) {
+__device__ inline unsigned shared_address(const void* pointer) {
   return static_cast<unsigned>(__cvta_generic_to_shared(pointer));
 }
 
@@ -145,6 +146,23 @@ __device__ inline HalfPair to_half_pair(float first, float second) {
   } else {
     return to_half(first) | static_cast<unsigned>(to_half(second)) << 16;
   }
+}
+
+__device__ inline HalfPair add_pairs(HalfPair first, HalfPair second) {
+  asm("add.f16x2 %0, %0, %1;" : "+r"(first) : "r"(second));
+  return first;
+}
+
+// About as exact as fp16.
+__device__ inline float fast_tanh(float value) {
+  asm("tanh.approx.f32 %0, %0;" : "+f"(value));
+  return value;
+}
+
+// A barrier for only COUNT of the block's threads.
+template <int COUNT>
+__device__ inline void sync_threads() {
+  asm volatile("bar.sync 1, %0;" ::"n"(COUNT) : "memory");
 }
 
 // Each hex digit of `selector` picks one of the 8 bytes; adding 8 spreads its top bit instead.

@@ -1,5 +1,6 @@
 // The same draws as randomness.py, which explains them.
 #pragma once
+#include <types.cuh>
 
 __device__ inline unsigned mix(unsigned bits) {
   bits = (bits ^ bits >> 16) * 0x85ebca6bu;
@@ -34,17 +35,23 @@ __device__ inline unsigned shuffled(unsigned key, unsigned position, unsigned co
   return item;
 }
 
-struct Augmentation {
+struct Changes {
   int row_offset;
   int column_offset;
   bool mirrored;
+  float gain;
+  float lift;
 };
 
-__device__ inline Augmentation augmentation(unsigned noise_key, unsigned slot, int shift) {
-  const unsigned bits = draw(draw(noise_key, 0), slot);
-  const int rows = (bits & 0x7fff) % (2 * shift + 1);
-  const int columns = (bits >> 15 & 0x7fff) % (2 * shift + 1);
-  return {rows - shift, columns - shift, bits >> 31 == 1};
+__device__ inline Changes augmentation(const Recipe& recipe, const Step& step, unsigned slot,
+                                       unsigned index) {
+  const unsigned bits = draw(draw(step.noise_key, 0), slot);
+  const int rows = (bits & 0xffff) % (2 * recipe.shift + 1);
+  const int columns = (bits >> 16) % (2 * recipe.shift + 1);
+  return {rows - recipe.shift, columns - recipe.shift,
+          recipe.flip && (draw(0, index) ^ step.flip_turn) % 2 == 1,
+          1.f + recipe.contrast * (2.f * uniform(bits, 0) - 1.f),
+          recipe.brightness * (2.f * uniform(bits, 1) - 1.f)};
 }
 
 __device__ inline unsigned dropout_key(unsigned noise_key, int layer_index) {

@@ -1,5 +1,5 @@
 // The loss and its gradient from stored logits, for classifiers too large for classify.cu.
-// Each warp takes one image.
+// Each warp takes one image, with the mean logits of its Loss::views views.
 #include <loss.cuh>
 #include <ordering.cuh>
 
@@ -15,8 +15,16 @@ extern "C" __global__ void __launch_bounds__(Block::threads)
   follow_earlier_kernels();
   if (image >= Loss::images) return;
   const auto class_of = [](int i) { return 32 * i + static_cast<int>(thread_index() % 32); };
-  const auto logit_of = [&](int i) { return from_half(logits[image * ROW + class_of(i)]); };
-  const auto softmax = softmax_of<32, COUNT>(labels[image], smoothing, class_of, logit_of);
+  const auto logit_of = [&](int i) {
+    float total = 0.f;
+#pragma unroll
+    for (int view = 0; view < Loss::views; ++view) {
+      total += from_half(logits[(image * Loss::views + view) * ROW + class_of(i)]);
+    }
+    return total * (1.f / Loss::views);
+  };
+  const Label label = labels[image * Loss::views];
+  const auto softmax = softmax_of<32, COUNT>(label, smoothing, class_of, logit_of);
   for (int i = 0; Loss::training && class_of(i) < ROW; ++i) {
     logit_gradients[image * ROW + class_of(i)] = to_half(softmax.gradient(i));
   }

@@ -33,6 +33,12 @@ struct alignas(16) Sums {
   }
 };
 
+// Four parameters, and their fp16 copy.
+using Quad = Sums;
+struct alignas(8) HalfQuad {
+  HalfPair pairs[2];
+};
+
 struct alignas(8) Label {
   int index;
   float weight;  // of its class, in the loss
@@ -46,6 +52,8 @@ struct Step {
   float learning_rate;
   float first_correction;
   float second_correction;
+  unsigned flip_turn;
+  float norm_rate;
 };
 
 // What differs between jobs that run the same kernels; packed by trainer.py.
@@ -56,6 +64,8 @@ struct Recipe {
   float epsilon;
   float label_smoothing;
   float inverse_batch_size;
+  float brightness;
+  float contrast;
   int nesterov;
   int shift;
   int flip;

@@ -1,24 +1,22 @@
 // One launch that updates every weight: it adds up the partial gradients, applies the optimizer
 // to the fp32 parameters, and refreshes their fp16 copy.
 //
+// Filters that Muon trains get only their momentum here, and leave a direction for muon.cuh.
+//
 // Each block has a Task: up to 2^width_bits Quads of one layer. Its threads form rows of that
 // width, which share out the partial gradients. The first row adds them up and does the update.
 #include <ordering.cuh>
 
-using Quad = Sums;
-
-struct alignas(8) HalfQuad {
-  HalfPair pairs[2];
-};
-
-// Positions and lengths are in Quads. Made by plan.py.
-struct Task {
+// Positions and lengths are in Quads. Made by updates.py.
+struct alignas(16) Task {
   int first;  // parameter
   int count;
   int first_partial;
   int partial_stride;
   int partials;
   int width_bits;
+  int muon;
+  float rate_share;
 };
 
 __device__ inline Quad sum_partials(const Quad* partials, Task task, bool active) {
@@ -62,28 +60,29 @@ __device__ inline void adamw(float& parameter, float& first, float& second, floa
   parameter -= step.learning_rate * (direction + recipe.weight_decay * parameter);
 }
 
-__device__ inline void sgd(float& parameter, float& velocity, float gradient, const Recipe& recipe,
-                           const Step& step) {
-  gradient += recipe.weight_decay * parameter;
+// Returns the direction in which SGD or Muon would move.
+__device__ inline float accelerate(float& velocity, float gradient, const Recipe& recipe) {
   velocity = recipe.momentum * velocity + gradient;
-  const float direction = recipe.nesterov ? gradient + recipe.momentum * velocity : velocity;
-  parameter -= step.learning_rate * direction;
+  return recipe.nesterov ? gradient + recipe.momentum * velocity : velocity;
 }
 
 extern "C" __global__ void __launch_bounds__(Block::threads)
     update(const Step* step_row, const Recipe* job, const Task* tasks, const Quad* partials,
-           Quad* parameters, Quad* first_moments, Quad* second_moments, HalfQuad* weights) {
+           Quad* parameters, Quad* first_moments, Quad* second_moments, HalfQuad* weights,
+           Quad* directions) {
   const Task task = tasks[blockIdx.x];
-  const Step step = *step_row;
+  Step step = *step_row;
+  step.learning_rate *= task.rate_share;
   const Recipe recipe = *job;
   const int own = threadIdx.x & ((1 << task.width_bits) - 1);
   const int index = task.first + own;
   const bool updates = threadIdx.x < task.count;
+  const bool muon = Optimizer::muon && task.muon;
   Quad parameter{}, first{}, second{};
   if (updates) {
-    parameter = load_fresh(parameters + index);
+    if (!muon) parameter = load_fresh(parameters + index);
     first = load_fresh(first_moments + index);
-    if constexpr (Optimizer::adamw) second = load_fresh(second_moments + index);
+    if (!muon && !Optimizer::sgd) second = load_fresh(second_moments + index);
   }
   follow_earlier_kernels();
   const Quad total = sum_partials(partials + task.first_partial + own, task, own < task.count);
@@ -93,14 +92,17 @@ extern "C" __global__ void __launch_bounds__(Block::threads)
 #pragma unroll
   for (int i = 0; i < 4; ++i) {
     const float gradient = total.values[i] * recipe.inverse_batch_size;
-    if constexpr (Optimizer::adamw) {
-      adamw(values[i], first.values[i], second.values[i], gradient, recipe, step);
+    if (muon) {
+      values[i] = accelerate(first.values[i], gradient, recipe);
+    } else if (Optimizer::sgd) {
+      const float decayed = gradient + recipe.weight_decay * values[i];
+      values[i] -= step.learning_rate * accelerate(first.values[i], decayed, recipe);
     } else {
-      sgd(values[i], first.values[i], gradient, recipe, step);
+      adamw(values[i], first.values[i], second.values[i], gradient, recipe, step);
     }
   }
-  weights[index] = {to_half_pair(values[0], values[1]), to_half_pair(values[2], values[3])};
-  parameters[index] = parameter;
+  if (!muon) weights[index] = {to_half_pair(values[0], values[1]), to_half_pair(values[2], values[3])};
+  (muon ? directions : parameters)[index] = parameter;
   first_moments[index] = first;
-  if constexpr (Optimizer::adamw) second_moments[index] = second;
+  if (!muon && !Optimizer::sgd) second_moments[index] = second;
 }

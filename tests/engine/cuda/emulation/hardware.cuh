@@ -20,6 +20,7 @@
 #define __builtin_assume(fact) assert(fact)
 #define __expf expf
 #define __logf logf
+#define fast_tanh tanhf
 #include <types.cuh>
 
 using std::max, std::min;
@@ -29,7 +30,7 @@ namespace emulation {
 struct Thread {
   jmp_buf paused;
   ucontext_t start;
-  bool started, ended, at_barrier;
+  bool started, ended, at_barrier, waiting;
   int exchanges;
   std::vector<std::pair<Vector*, Vector>> copies;
   char stack[1 << 16];
@@ -85,19 +86,24 @@ template <class T>
 static void run_block(void (*body)()) {
   memset(shared_memory, 0xff, sizeof shared_memory);
   for (int i = 0; i < Block::threads; ++i) {
-    threads[i].started = threads[i].ended = threads[i].at_barrier = threads[i].exchanges = 0;
+    Thread& thread = threads[i];
+    thread.started = thread.ended = thread.at_barrier = thread.waiting = thread.exchanges = 0;
   }
   for (bool alive = true; std::exchange(alive, false);) {
     for (int first = 0; first < Block::threads; first += 32) {
       for (bool running = true; std::exchange(running, false);) {
         for (threadIdx.x = first; threadIdx.x < first + 32; ++threadIdx.x) {
-          if (self().ended || self().at_barrier) continue;
+          if (self().ended || self().at_barrier || self().waiting) continue;
           resume(body);
           running = true;
         }
       }
     }
+    // A barrier opens once no thread is left that waits for something else.
     for (int i = 0; i < Block::threads; ++i) {
+      alive |= std::exchange(threads[i].waiting, false);
+    }
+    for (int i = 0, opens = !alive; opens && i < Block::threads; ++i) {
       alive |= std::exchange(threads[i].at_barrier, false);
     }
   }
@@ -141,6 +147,11 @@ inline unsigned half_of(HalfPair pair, int which) {
 inline void __syncthreads() {
   emulation::self().at_barrier = true;
   emulation::pause();
+}
+
+template <int COUNT>
+void sync_threads() {
+  __syncthreads();
 }
 
 template <class T>
@@ -198,6 +209,12 @@ inline float from_half(unsigned short half) {
 }
 inline HalfPair to_half_pair(float a, float b) {
   return to_half(a) | unsigned(to_half(b)) << 16;
+}
+inline HalfPair add_pairs(HalfPair a, HalfPair b) {
+  return to_half_pair(from_half(a) + from_half(b), from_half(a >> 16) + from_half(b >> 16));
+}
+inline float rsqrtf(float value) {
+  return 1 / sqrtf(value);
 }
 
 template <bool SCATTERED>

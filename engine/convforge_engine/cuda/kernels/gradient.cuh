@@ -1,0 +1,99 @@
+// What the two main loops of weight_gradients.cu share: a block's place, and its loaders.
+//
+// Block (worker, slice) of a layer sums tiles worker, worker + Cells::workers, and so on
+// (patch.cuh) into one partial gradient, which update.cu adds to the others in a fixed order. A
+// slice is GradientPatch::groups of filters and InputPatch::groups of channels, with every tap.
+//
+// The depth of the products is cells, 16 at a time. A warp owns Warp::filter_tiles x 16 filters
+// and Warp::items items, each a filter column and a group, with all the filter's rows: so one
+// load of an input row serves them all.
+#pragma once
+#include <patch.cuh>
+
+struct Buffers {
+  const Vector* input;
+  const Vector* output_gradient;
+  const Places* places;
+  float* partials;
+};
+
+template <class Layer>
+struct GradientBlock {
+  using Cells = Layer::Cells;
+  using Filter = Layer::Filter;
+  using Gradient = Layer::Gradient;
+  using GradientPatch = Layer::GradientPatch;
+  using Input = Layer::Input;
+  using InputPatch = Layer::InputPatch;
+
+  static constexpr int ITEMS = Filter::width * InputPatch::groups;
+  static constexpr int TAPS = Filter::height * Filter::width;
+  static constexpr int GROUP_TILES = divide_up(Input::groups, InputPatch::groups);
+  static constexpr int STEPS = divide_up(Cells::count, 16) * Cells::width;
+
+  const unsigned block = blockIdx.x - Layer::first_block;
+  const unsigned worker = block % Cells::workers;
+  const unsigned group = block / Cells::workers % GROUP_TILES * InputPatch::groups;
+  const unsigned filters = block / Cells::workers / GROUP_TILES * GradientPatch::groups;
+  const bool sums_biases = Filter::biased && group == 0;
+
+  __device__ static Vector* inputs_at(int stage) { return shared_memory + stage * Layer::stage; }
+  __device__ static Vector* gradients_at(int stage) {
+    return inputs_at(stage) + Layer::gradients_start;
+  }
+
+  struct Loaders {
+    PatchLoader<Cells, Input, InputPatch, typename Layer::InputBox> inputs;
+    PatchLoader<Cells, Gradient, GradientPatch, typename Layer::GradientBox> gradients;
+  };
+
+  __device__ static Loaders loaders(const Buffers& buffers) {
+    return {{buffers.input, nullptr}, {buffers.output_gradient, buffers.places}};
+  }
+
+  __device__ void aim(Loaders& loaders, int tile) const {
+    loaders.inputs.aim(tile, group);
+    loaders.gradients.aim(tile, filters);
+  }
+
+  // Where an item's pixels lie from a cell's, for one column of the cell. Items past the last
+  // read the last.
+  __device__ static int item_offset(unsigned item, unsigned column) {
+    item = min(item, ITEMS - 1u);
+    return column_offset<InputPatch>(column + item / InputPatch::groups, item % InputPatch::groups);
+  }
+
+  // The filter row by which an input row meets a row of the cell, or the other way round.
+  __device__ static int other_row(int input_row, int row) {
+    return InputPatch::skipped_rows + input_row - row;
+  }
+
+  // A partial gradient is laid out as the layer's parameters: as in weights.cuh, then the biases.
+  // Groups of filters are counted within the block.
+  __device__ float* matrix(float* partials, int filter_group, int filter_row, unsigned item) const {
+    const int tap = filter_row * Filter::width + item / InputPatch::groups;
+    const int first = (filters * TAPS + tap) * Input::groups + group + item % InputPatch::groups;
+    return partials + 1ull * worker * Filter::parameters + 64 * first +
+           64 * filter_group * TAPS * Input::groups;
+  }
+
+  __device__ float* biases(float* partials, int filter_group) const {
+    return partials + 1ull * worker * Filter::parameters +
+           64 * Gradient::groups * TAPS * Input::groups + 8 * (filters + filter_group);
+  }
+
+  __device__ bool has_filters(int filter_group) const {
+    return Gradient::groups % GradientPatch::groups == 0 ||
+           filters + filter_group < Gradient::groups;
+  }
+
+  __device__ bool has_item(unsigned item) const {
+    return item < ITEMS && group + item % InputPatch::groups < Input::groups;
+  }
+};
+
+// Adds up 16 cells for each of 16 filters, into values 0 and 2 of every fourth lane.
+__device__ inline void add_to_biases(Sums& biases, const HalfPair (&gradients)[4]) {
+  const HalfPair ones[2] = {0x3c003c00u, 0x3c003c00u};
+  multiply_add(biases, gradients, ones);
+}
