@@ -52,7 +52,7 @@ class Gpu:
         self.cache = Cache(cache_dir)
         self.residents: dict[int, cupy.cuda.Memory] = {}  # by the id of the host's array
         compilers = ThreadPoolExecutor(thread_name_prefix="compiler")
-        self.function = lru_cache(KEPT_KERNELS)(partial(compilers.submit, self._load))
+        self.function = partial(compilers.submit, lru_cache(KEPT_KERNELS)(self._load))
         with _cuda_errors(), cupy.cuda.Device(index):
             _, total = runtime.memGetInfo()  # creates the context now, not in the first job
             self._pool = runtime.deviceGetDefaultMemPool(index)

@@ -20,6 +20,7 @@ FILTERS = np.dtype(
 SQUARE_PARTS = 32
 LENGTH_EPSILON = 1e-12
 WARPS = 8
+SLABS = 6  # that a warp loads at once
 TILE_ROWS, TILE_COLUMNS = 4, 4  # in matrices
 
 
@@ -75,6 +76,7 @@ class Muon:
             "square_left": left in ("gram", "polynomial"),
             "moves_filters": result == "weights",
             "team": team,
+            "slabs": 2 if left == "gram" else SLABS,
             "tile_rows": TILE_ROWS,
             "tile_columns": tile_columns,
         }

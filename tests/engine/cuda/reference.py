@@ -26,6 +26,11 @@ def assert_close(found, expected, what, rounding=HALF_ROUNDING, share=2e-5):
     np.testing.assert_allclose(found, expected, 1.01 * rounding, slack, err_msg=what)
 
 
+def sum_error(terms):
+    """Tensor cores truncate as they add, 16 terms at a time, so a very long sum drifts."""
+    return max(2e-5, terms / 16 * 2**-24)
+
+
 def as_half(values):
     return values.astype(np.float16).astype(np.float64)
 
@@ -134,7 +139,7 @@ class StepCheck:
         if not apart:
             expected = activate(layer.activation, expected) * self.dropout(index)
         found = self.at_output("raw" if apart else "output", index)
-        share = TANH_ERROR if layer.activation == "gelu" and not apart else 2e-5
+        share = TANH_ERROR if layer.activation == "gelu" and not apart else sum_error(layer.fan_in)
         assert_close(found, expected, f"{layer.name} forward", share=share)
         if layer.pool > 1:
             places = self.places(index)
@@ -157,10 +162,14 @@ class StepCheck:
             return raw
         self.statistics[index] = statistics = norm.Statistics.of(norm.sums(raw, raw))
         scaled = norm.standardised(raw, statistics) * layer.norm(self.state.parameters).scales
-        return scaled + layer.biases(self.state.parameters)
+        # The kernel's own gains and shifts decide on which side of zero a tiny value falls.
+        gains, shifts, *_ = self.read(f"norms{index}", np.float32).reshape(-1, 4)[: layer.filters].T
+        found, expected = raw * gains + shifts, scaled + layer.biases(self.state.parameters)
+        assert_close(found, expected, f"{layer.name} norm", 0, 1e-4)
+        return found
 
     def activation_error(self, layer):
-        return TANH_ERROR if layer.activation == "gelu" else 1e-4
+        return TANH_ERROR if layer.activation == "gelu" else 2e-5
 
     def check_activation(self, index):
         layer, found = self.layers[index], self.at_output("output", index)
@@ -196,7 +205,8 @@ class StepCheck:
         last = len(self.layers) - 1
         logits = self.unpooled(self.layers[last], inputs)[0]
         if f"output{last}" in self.plan.buffers:
-            assert_close(self.at_output("output", last), logits, "logits")
+            share = sum_error(self.layers[last].fan_in)
+            assert_close(self.at_output("output", last), logits, "logits", share=share)
             logits = self.at_output("output", last)
         smoothing = self.case.spec.label_smoothing
         losses, gradient = cross_entropy(logits[:, 0, 0], self.labels, smoothing)

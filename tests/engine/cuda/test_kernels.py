@@ -11,7 +11,7 @@ from convforge_engine.cuda.trainer import Trainer
 from convforge_engine.data.dataset import Shape
 from convforge_engine.network import build_network
 from convforge_engine.presets import PRESETS
-from convforge_engine.spec import Conv, Dense, TrainingSpec
+from convforge_engine.spec import Conv, Dense, GlobalPool, TrainingSpec, Whiten
 from tests.engine.cuda.reference import StepCheck
 from tests.engine.random_networks import Case, random_case, random_dataset
 
@@ -48,6 +48,7 @@ def check_step(device, case, tiling_seed=None, warpgroups=False):
         StepCheck(case, job, trainer).run()
 
 
+GPU_SIZES = {"largest_side": 36, "most_filters": 70, "largest_batch": 150}
 LARGE = {
     "paper": (PRESETS["paper"].blocks, (28, 28, 1), 10, 128),
     "many images": (PRESETS["sprint"].blocks, (28, 28, 1), 10, 1001),
@@ -55,6 +56,12 @@ LARGE = {
     "many features": ([Conv(filters=33, pool=1)], (23, 21, 1), 4, 9),
     "photo": ([Conv(filters=24, kernel=7), Conv(filters=40, pool=3)], (130, 97, 3), 5, 3),
     "wide": ([Conv(filters=200, pool=1), Conv(filters=300, kernel=5)], (9, 11, 3), 3, 17),
+    "wide normed": (
+        [Whiten(), Conv(filters=72, norm=True), Conv(filters=200, norm=True), GlobalPool()],
+        (32, 30, 3),
+        10,
+        99,
+    ),
     "wide dense": ([Dense(units=3000, dropout=0.5), Dense(units=1500)], (17, 19, 3), 100, 70),
 }
 
@@ -75,9 +82,17 @@ def test_emulated_kernels_match_numpy_with_a_large_classifier(emulated_gpu, name
 class TestOnGpu:
     @pytest.mark.parametrize("seed", range(24))
     def test_random_networks_match_numpy(self, request, device, seed):
-        case = random_case(seed, largest_side=36, most_filters=70, largest_batch=150)
+        case = random_case(seed, rich=seed >= 12, **GPU_SIZES)
         check_step(request.getfixturevalue(device), case, tiling_seed=seed if seed % 2 else None)
 
     @pytest.mark.parametrize("name", LARGE)
     def test_large_networks_match_numpy(self, request, device, name):
         check_step(request.getfixturevalue(device), fixed_case(*LARGE[name]))
+
+
+@pytest.mark.parametrize("seed", range(24, 40))
+def test_warpgroups_match_numpy_on_gpu(gpu, seed):
+    if not gpu.target.has_warpgroups:
+        pytest.skip("needs a GPU: a Hopper one")
+    case = random_case(seed, rich=seed % 2 == 1, **GPU_SIZES | {"most_filters": 140})
+    check_step(gpu, case, seed, warpgroups=True)

@@ -23,7 +23,7 @@ def result_of(spec, device, dataset=DIGITS):
 def curve_and_scores(device, case):
     with device.open(case.network, case.spec, case.dataset) as backend:
         backend.set_state(case.state())
-        scores = backend.evaluate("test")
+        scores = backend.evaluate("test", all_views=True)
         steps = case.steps(10)
         return [backend.start_steps(part)().loss for part in np.split(steps, [1, 3, 6])], scores
 
@@ -33,7 +33,7 @@ def curve_and_scores(device, case):
     [("emulated_gpu", 1), *((name, seed) for name in ("gpu", "oldest_gpu") for seed in range(6))],
 )
 def test_losses_and_scores_follow_the_cpu(request, device, seed):
-    case = random_case(seed)
+    case = random_case(seed, rich=seed % 2 == 1)
     curve, scores = curve_and_scores(request.getfixturevalue(device), case)
     expected_curve, expected_scores = curve_and_scores(Cpu(), case)
     np.testing.assert_allclose(curve, expected_curve, rtol=0.005)
@@ -52,7 +52,7 @@ def test_a_seed_repeats_exactly_and_learns(gpu):
 
 @pytest.mark.parametrize("seed", range(6))
 def test_overlapping_kernels_and_resuming_change_nothing(gpu, monkeypatch, seed):
-    case = random_case(seed, largest_side=36, most_filters=70, largest_batch=300)
+    case = random_case(seed, largest_side=36, most_filters=70, largest_batch=300, rich=seed > 2)
     case = case.with_spec(epochs=200)
     state, steps = case.state(), case.steps(200)
     with gpu.open(case.network, case.spec, case.dataset) as backend:

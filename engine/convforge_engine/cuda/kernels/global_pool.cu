@@ -24,7 +24,7 @@ __device__ inline void pool_plane(Pooled (&pooled)[8], const Vector* plane, int 
   static_assert(Pool::lanes <= PLANE);
 #pragma unroll 4
   for (int pixel = rank; pixel < PLANE; pixel += Pool::lanes) {
-    const Channels channels = Channels::of(__ldg(plane + pixel));
+    const Channels channels = Channels::of(load_fresh(plane + pixel));
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
       if (pixel == rank) pooled[i] = {channels.values[i], pixel};
@@ -34,7 +34,8 @@ __device__ inline void pool_plane(Pooled (&pooled)[8], const Vector* plane, int 
 #pragma unroll
   for (int distance = 1; distance < Pool::lanes; distance *= 2) {
 #pragma unroll
-    for (Pooled& own : pooled) {
+    for (int i = 0; i < 8; ++i) {
+      Pooled& own = pooled[i];
       own.take({__shfl_xor_sync(0xffffffffu, own.value, distance),
                 __shfl_xor_sync(0xffffffffu, own.pixel, distance)});
     }

@@ -68,8 +68,8 @@ __device__ inline void settle(Sums& sums) {
 template <class Inner, int COUNT>
 __device__ inline void settle(Inner (&array)[COUNT]) {
 #pragma unroll
-  for (Inner& inner : array) {
-    settle(inner);
+  for (int i = 0; i < COUNT; ++i) {
+    settle(array[i]);
   }
 }
 

@@ -10,7 +10,7 @@ extern "C" __global__ void __launch_bounds__(Block::threads, Block::sharing)
                    const HalfPair* input, const HalfPair* bypass, HalfPair* gradient, Sums* parts,
                    unsigned* arrivals) {
   const Operands operands = {output_gradient, places, weights, nullptr, nullptr, parts, arrivals};
-  convolve(operands, gradient, [&](const Window& window, const Destination& to, auto& results) {
+  convolve(operands, gradient, [&](const Window& window, const Destination& to, HalfPair* results) {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const auto read = [&](const HalfPair* map) {

@@ -55,8 +55,8 @@ class Tally {
   __device__ void fold(int tile) {
     own(tile) += dealt_total(sums);
 #pragma unroll
-    for (float& sum : sums) {
-      sum = 0.f;
+    for (int i = 0; i < 8; ++i) {
+      sums[i] = 0.f;
     }
   }
 

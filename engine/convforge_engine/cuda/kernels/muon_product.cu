@@ -38,29 +38,51 @@ struct Tile {
   Operand right;
 };
 
-__device__ inline void multiply_tile(Sums (&sums)[COLUMNS][ROWS], Tile tile, const HalfPair* left,
-                                     const HalfPair* right) {
-  const int rank = thread_index() / 32 % Product::team;
-#pragma unroll 4
-  for (int depth = 2 * rank; depth < tile.left.columns; depth += 2 * Product::team) {
-    HalfPair rows[ROWS][4];
+// A tile's operands, for 16 of depth.
+struct Slab {
+  HalfPair rows[ROWS][4];
+  HalfPair columns[COLUMNS][2];
+
+  __device__ void load(Tile tile, const HalfPair* left, const HalfPair* right, int depth) {
 #pragma unroll
     for (int i = 0; i < 4 * ROWS; ++i) {
       rows[i / 4][i % 4] = tile.left.read(left, tile.row + i / 4 * 2 + i % 2, depth + i / 2 % 2);
     }
 #pragma unroll
-    for (int column = 0; column < COLUMNS; ++column) {
-      HalfPair other[2];
+    for (int i = 0; i < 2 * COLUMNS; ++i) {
+      const int column = tile.column + i / 2;
+      columns[i / 2][i % 2] = Product::square ? tile.right.read(right, column, depth + i % 2)
+                                              : tile.right.read(right, depth + i % 2, column);
+    }
+  }
+
+  __device__ void add_to(Sums (&sums)[COLUMNS][ROWS]) {
 #pragma unroll
-      for (int i = 0; i < 2; ++i) {
-        other[i] = Product::square
-                       ? tile.right.read(right, tile.column + column, depth + i)
-                       : transposed(tile.right.read(right, depth + i, tile.column + column));
-      }
+    for (int i = 0; !Product::square && i < 2 * COLUMNS; ++i) {
+      columns[i / 2][i % 2] = transposed(columns[i / 2][i % 2]);
+    }
 #pragma unroll
-      for (int row = 0; row < ROWS; ++row) {
-        multiply_add(sums[column][row], rows[row], other);
-      }
+    for (int i = 0; i < COLUMNS * ROWS; ++i) {
+      multiply_add(sums[i / ROWS][i % ROWS], rows[i % ROWS], columns[i / ROWS]);
+    }
+  }
+};
+
+// Loads many slabs at once, since waiting for them takes far longer than multiplying.
+__device__ inline void multiply_tile(Sums (&sums)[COLUMNS][ROWS], Tile tile, const HalfPair* left,
+                                     const HalfPair* right) {
+  constexpr int STRIDE = 2 * Product::team;
+  const int rank = thread_index() / 32 % Product::team;
+#pragma unroll 1
+  for (int depth = 2 * rank; depth < tile.left.columns; depth += Product::slabs * STRIDE) {
+    Slab slabs[Product::slabs];
+#pragma unroll
+    for (int i = 0; i < Product::slabs; ++i) {
+      slabs[i].load(tile, left, right, depth + i * STRIDE);
+    }
+#pragma unroll
+    for (int i = 0; i < Product::slabs; ++i) {
+      slabs[i].add_to(sums);
     }
   }
 }
@@ -76,6 +98,7 @@ extern "C" __global__ void __launch_bounds__(Block::threads)
   const Tile tile = {own % tiles_down * 2 * ROWS, own / tiles_down * COLUMNS,
                      Operand::of(layer, Product::square_left),
                      Operand::of(layer, Product::square && Product::square_left)};
+  const float rate = step->learning_rate;
   follow_earlier_kernels();
   if (tile.column >= output.columns) return;
   const float shrink = Product::moves_filters ? layer.length / lengths(squares).y : 0.f;
@@ -84,20 +107,25 @@ extern "C" __global__ void __launch_bounds__(Block::threads)
 
   finish_as_team<Product::team, WARPS>(sums, shared_memory, [&](int turn, Sums(&totals)[ROWS]) {
     const int column = tile.column + turn * Product::team + thread_index() / 32 % Product::team;
+    HalfPair added[2 * ROWS];
+    float2 filters[2 * ROWS];
 #pragma unroll
     for (int i = 0; i < 2 * ROWS; ++i) {
-      if (!output.holds(tile.row + i, column)) continue;
+      const bool moved = Product::moves_filters && output.holds(tile.row + i, column);
+      added[i] = Product::added != 0 ? output.read(right, tile.row + i, column) : 0;
+      filters[i] = moved ? __ldg(parameters + output.index(tile.row + i, column)) : float2{};
+    }
+#pragma unroll
+    for (int i = 0; i < 2 * ROWS; ++i) {
       const int index = output.index(tile.row + i, column);
-      const HalfPair added = Product::added != 0 ? __ldg(right + index) : 0;
       const float* pair = totals[i / 2].values + i % 2 * 2;
-      float2 values = {Product::scale * pair[0] + Product::added * from_half(added),
-                       Product::scale * pair[1] + Product::added * from_half(added >> 16)};
+      float2 values = {Product::scale * pair[0] + Product::added * from_half(added[i]),
+                       Product::scale * pair[1] + Product::added * from_half(added[i] >> 16)};
       if constexpr (Product::moves_filters) {
-        const float2 filters = __ldg(parameters + index);
-        values = {shrink * filters.x - step->learning_rate * values.x,
-                  shrink * filters.y - step->learning_rate * values.y};
-        parameters[index] = values;
+        values = {shrink * filters[i].x - rate * values.x, shrink * filters[i].y - rate * values.y};
       }
+      if (!output.holds(tile.row + i, column)) continue;
+      if constexpr (Product::moves_filters) parameters[index] = values;
       result[index] = to_half_pair(values.x, values.y);
     }
   });
