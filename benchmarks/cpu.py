@@ -14,7 +14,7 @@ from benchmarks.contenders import check_losses
 from benchmarks.contenders.ours import Ours
 from benchmarks.contenders.pytorch import PyTorch
 from benchmarks.race import step_microseconds
-from benchmarks.workloads import SMALL, Workload
+from benchmarks.workloads import SMALL, WIDE, Workload
 from convforge_engine.cpu.device import Cpu
 
 PAUSE_SECONDS = 0.05  # PyTorch's idle threads spin for a while before they sleep
@@ -22,8 +22,8 @@ PAUSE_SECONDS = 0.05  # PyTorch's idle threads spin for a while before they slee
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    names = [workload.name for workload in SMALL]
-    parser.add_argument("--workloads", nargs="+", choices=names, default=names)
+    small, wide = ([workload.name for workload in group] for group in (SMALL, WIDE))
+    parser.add_argument("--workloads", nargs="+", choices=small + wide, default=small)
     parser.add_argument("--threads", nargs="+", type=int, default=[None], help="default: all cores")
     parser.add_argument("--steps", type=int, default=5, help="in a run; at least 2")
     parser.add_argument("--runs", type=int, default=7, help="of which the median is taken")
@@ -33,7 +33,7 @@ def main() -> None:
         torch.set_num_threads(cpu.threads)
         print(f"\n{cpu.name}; PyTorch {torch.__version__}. Milliseconds a step.\n")
         print("| Workload | convforge | PyTorch | Ratio |\n|---|---|---|---|")
-        for workload in SMALL:
+        for workload in SMALL + WIDE:
             if workload.name in options.workloads:
                 ours, theirs = _milliseconds(workload, cpu, options.steps, options.runs)
                 row = f"| {workload.name} | {ours:.1f} | {theirs:.1f} | {ours / theirs:.2f} |"

@@ -6,7 +6,7 @@ import statistics
 import sys
 import time
 import traceback
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import dataclass, field
@@ -49,16 +49,23 @@ class Outcome:
 
 
 def race(
-    entries: Sequence[tuple[Workload, str]], rules: Rules, losses: Mapping[str, list[float]]
-) -> list[Outcome]:
-    """`losses` holds what each workload's first steps must give. A failure loses one entry."""
+    entries: Sequence[tuple[Workload, str]],
+    rules: Rules,
+    reference: Callable[[], Mapping[str, list[float]]],
+) -> Iterator[Outcome]:
+    """Yields each outcome as soon as it is known. A failure loses one entry.
+
+    `reference` gives each workload's first losses, and is called while the contenders compile.
+    """
     os.environ.update(SHARING | dict(os.environ))
     runners = [_Runner(workload, name, rules) for workload, name in entries]
     with ThreadPoolExecutor(rules.jobs) as threads:
-        list(threads.map(_Runner.compile, runners))
+        compiling = threads.map(_Runner.compile, runners)
+        losses = reference()
+        list(compiling)
     for runner in runners:
         runner.time(losses[runner.outcome.workload])
-    return [runner.outcome for runner in runners]
+        yield runner.outcome
 
 
 def step_microseconds(contender: contenders.Contender, steps: int) -> float:

@@ -2,6 +2,9 @@
 
 Each is first checked against the CPU back end's losses. Random networks meet only `torch-compile`
 and `jax`. Exits with 1 if any contender failed.
+
+To spend less time on a GPU's machine, first run the same command elsewhere with `--losses PATH
+--only-losses`, and bring that file.
 """
 
 import argparse
@@ -11,13 +14,24 @@ import sys
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import asdict
+from functools import cache, partial
+from itertools import chain
 from pathlib import Path
 
 import joblib
 
-from benchmarks.contenders import CHECKED_STEPS, OURS, PEERS, create
+from benchmarks.contenders import CHECKED_STEPS, OURS, PEERS
+from benchmarks.contenders.ours import Ours
 from benchmarks.race import Outcome, Rules, race
-from benchmarks.workloads import SMALL, Workload, commit_seed, random_workloads
+from benchmarks.workloads import (
+    SMALL,
+    WIDE,
+    Workload,
+    commit_seed,
+    random_wide_workloads,
+    random_workloads,
+)
+from convforge_engine.cpu.device import Cpu
 
 RANDOM_PEERS = ("torch-compile", "jax")
 
@@ -26,13 +40,17 @@ def _arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter
     )
-    add, names = parser.add_argument, [workload.name for workload in SMALL]
-    add("--workloads", nargs="*", choices=names, default=names, help="the named ones to time")
-    add("--random", type=int, default=0, metavar="N", help="also time N random networks")
+    add = parser.add_argument
+    small, wide = ([workload.name for workload in group] for group in (SMALL, WIDE))
+    add("--workloads", nargs="*", choices=small + wide, default=small, help="named ones to time")
+    add("--random", type=int, default=0, metavar="N", help="also time N small random networks")
+    add("--random-wide", type=int, default=0, metavar="N", help="and N with norm, on photos")
     add("--seed", type=int, help="of their draw; if none, from the commit's hash")
     add("--peers", nargs="+", choices=PEERS, default=["torch-graph", *RANDOM_PEERS], help="to time")
     add("--only-ours", action="store_true", help="time no peer")
-    add("--json", type=Path, metavar="PATH", help="write every measurement here")
+    add("--json", type=Path, metavar="PATH", help="write each measurement here as it is made")
+    add("--losses", type=Path, metavar="PATH", help="keep the CPU back end's losses here")
+    add("--only-losses", action="store_true", help="compute those, and time nothing")
     add("--device", choices=["gpu", "cpu"], default="gpu", help="cpu tries this script anywhere")
     add("--steps", type=int, default=100, help="in a run; at least 2")
     add("--runs", type=int, default=7, help="of which the median is taken")
@@ -44,33 +62,42 @@ def _arguments() -> argparse.Namespace:
 
 def main() -> int:
     options = _arguments()
-    named = [workload for workload in SMALL if workload.name in options.workloads]
-    seed = commit_seed() if options.random and options.seed is None else options.seed
-    drawn = random_workloads(options.random, seed)
-    workloads = named + drawn
+    named = [workload for workload in SMALL + WIDE if workload.name in options.workloads]
+    draws = options.random or options.random_wide
+    seed = commit_seed() if draws and options.seed is None else options.seed
+    groups = (
+        random_workloads(options.random, seed),
+        random_wide_workloads(options.random_wide, seed),
+    )
+    workloads = named + groups[0] + groups[1]
     peers = [] if options.only_ours else sorted(options.peers)
     rules = Rules(
         options.device, options.steps, options.runs, options.jobs, options.compile_seconds
     )
 
-    losses = {workload.name: _reference_losses(workload) for workload in workloads}
-    outcomes = race([(workload, OURS) for workload in workloads], rules, losses)
-    entries = [(w, peer) for peer in peers for w in workloads if w in named or peer in RANDOM_PEERS]
-    outcomes += race(entries, rules, losses)
+    reference = cache(partial(_reference_losses, workloads, options.losses))
+    if options.only_losses:
+        print(json.dumps(reference(), indent=1))
+        return 0
 
-    if options.json:
-        facts = [
-            {"name": w.name, "network": w.description, "gflop": w.gflop, "losses": losses[w.name]}
-            for w in workloads
-        ]
-        record = {"seed": seed, "rules": asdict(rules), "workloads": facts}
-        record["outcomes"] = [asdict(outcome) for outcome in outcomes]
-        options.json.write_text(json.dumps(record, indent=1))
+    ours = [(workload, OURS) for workload in workloads]
+    theirs = [(w, peer) for w in workloads for peer in peers if w in named or peer in RANDOM_PEERS]
+    outcomes = []
+    for outcome in chain(race(ours, rules, reference), race(theirs, rules, reference)):
+        outcomes.append(outcome)
+        if options.json:
+            facts = [
+                {"name": w.name, "network": w.description, "gflop": w.gflop, "losses": losses}
+                for w, losses in zip(workloads, reference().values(), strict=True)
+            ]
+            record = {"seed": seed, "rules": asdict(rules), "workloads": facts}
+            record["outcomes"] = [asdict(outcome) for outcome in outcomes]
+            options.json.write_text(json.dumps(record, indent=1))
     print("; ".join(dict.fromkeys(outcome.hardware for outcome in outcomes if outcome.hardware)))
     print(f"Microseconds a step: the median of {rules.runs} runs of {rules.steps} steps.")
     if named:
         _print_table(named, peers, outcomes, options.limit)
-    if drawn:
+    for drawn in filter(None, groups):
         print(f"\nRandom networks, from seed {seed}:")
         _print_table(drawn, [p for p in peers if p in RANDOM_PEERS], outcomes, options.limit)
     failures = [outcome for outcome in outcomes if outcome.error]
@@ -79,9 +106,19 @@ def main() -> int:
     return 1 if failures else 0
 
 
-def _reference_losses(workload: Workload) -> list[float]:
-    with ExitStack() as stack:
-        return create(OURS, workload, "cpu", CHECKED_STEPS, stack).warm_up()
+def _reference_losses(workloads: Sequence[Workload], path: Path | None) -> dict[str, list[float]]:
+    """By workload name. Computes those that the file lacks, and adds them to it."""
+    known = json.loads(path.read_text()) if path and path.exists() else {}
+    cpu, losses = Cpu(), {}
+    for workload in workloads:
+        key = f"{workload.description}, batch {workload.batch_size}"
+        if key not in known:
+            with ExitStack() as stack:
+                known[key] = Ours(workload, cpu, CHECKED_STEPS, stack).warm_up()
+            if path:
+                path.write_text(json.dumps(known, indent=1))
+        losses[workload.name] = known[key]
+    return losses
 
 
 def _print_table(

@@ -1,5 +1,6 @@
 """The networks that the benchmarks time, and the same weights, data and recipe for everyone."""
 
+import math
 import random
 import subprocess
 from dataclasses import dataclass
@@ -15,16 +16,20 @@ from convforge_engine.network import Floats, Network, build_network
 from convforge_engine.presets import PRESETS
 from convforge_engine.randomness import shuffled
 from convforge_engine.schedule import Schedule, Steps
-from convforge_engine.spec import Block, Conv, Dense, Optimizer, TrainingSpec
+from convforge_engine.spec import Block, Conv, Dense, GlobalPool, Optimizer, TrainingSpec
 
 CLASSES = 10
 IMAGES = 10_000
+DATASET_BYTES = 2**25  # large images are fewer, so that a dataset is made in a moment
 SGD = Optimizer(name="sgd", learning_rate=0.001, momentum=0.9, nesterov=False, weight_decay=0.0)
 
 # A random network is about as large as the named ones.
 RANDOM_BATCHES = (8, 2000)
 RANDOM_GFLOP = (0.2, 25)
 RANDOM_PARAMETERS = 1_500_000
+WIDE_SIDES = (48, 224)
+WIDE_BATCHES = (9, 512)
+WIDE_GFLOP = (10, 500)
 
 
 @dataclass(frozen=True)
@@ -44,15 +49,14 @@ class Workload:
         return self.network.training_flop * self.batch_size / 1e9
 
     @property
+    def images(self) -> int:
+        return max(min(IMAGES, DATASET_BYTES // self.image.size), 2 * self.batch_size)
+
+    @property
     def description(self) -> str:
-        """Such as `28x28x1 C32k5vp2 D256`: filters, kernel, valid or same, pool; dense units."""
-        blocks = (
-            f"C{block.filters}k{block.kernel}{block.padding[0]}p{block.pool}"
-            if isinstance(block, Conv)
-            else f"D{block.units}"
-            for block in self.blocks
-        )
-        return " ".join(["x".join(map(str, self.image)), *blocks])
+        """Such as `28x28x1 C32k5vp2n Gmax D256`: filters, kernel, valid or same, pool, norm; a
+        global pool; dense units."""
+        return " ".join(["x".join(map(str, self.image)), *map(_in_short, self.blocks)])
 
     @property
     def spec(self) -> TrainingSpec:
@@ -72,8 +76,8 @@ class Workload:
 
     def dataset(self) -> Dataset:
         generator = np.random.default_rng(0)
-        images = generator.integers(0, 256, (IMAGES, *self.image), np.uint8)
-        split = Split(images, generator.integers(0, CLASSES, IMAGES, np.int32))
+        images = generator.integers(0, 256, (self.images, *self.image), np.uint8)
+        split = Split(images, generator.integers(0, CLASSES, self.images, np.int32))
         return Dataset(tuple(map(str, range(CLASSES))), {"train": split, "test": split})
 
     def arrays(self) -> tuple[Floats, NDArray[np.int32]]:
@@ -83,16 +87,24 @@ class Workload:
         return normalised(train.images, dataset.normalisation), train.labels
 
     def steps(self, count: int) -> Steps:
-        return Schedule(self.spec, IMAGES).steps(0, count)
+        return Schedule(self.spec, self.images).steps(0, count)
 
     def batches(self, count: int) -> NDArray[np.int32]:
         """The images that those steps train on, as [step, slot]."""
         slots = np.arange(self.batch_size)
         picked = [
-            shuffled(step["order_key"], (step["position"] + slots) % IMAGES, IMAGES)
+            shuffled(step["order_key"], (step["position"] + slots) % self.images, self.images)
             for step in self.steps(count)
         ]
         return np.array(picked, np.int32)
+
+
+def _in_short(block: Block) -> str:
+    if isinstance(block, Conv):
+        return f"C{block.filters}k{block.kernel}{block.padding[0]}p{block.pool}{'n' * block.norm}"
+    if isinstance(block, GlobalPool):
+        return f"G{block.mode}"
+    return f"D{block.units}" if isinstance(block, Dense) else f"W{block.kernel}"
 
 
 _GREY = Shape(28, 28, 1)
@@ -104,6 +116,10 @@ SMALL = [
     Workload("lenet-64", _GREY, PRESETS["lenet"].blocks, 64),
     Workload("sprint-256", _GREY, PRESETS["sprint"].blocks, 256),
     Workload("small-rgb-128", Shape(32, 32, 3), _SMALL_RGB, 128),
+]
+WIDE = [
+    Workload("photo-32", Shape(128, 128, 3), PRESETS["photo"].blocks, 32),
+    Workload("vgg-512", Shape(32, 32, 3), PRESETS["vgg"].blocks, 512),
 ]
 
 
@@ -150,3 +166,30 @@ def _is_small(workload: Workload) -> bool:
     except InvalidSpecError:
         return False
     return parameters <= RANDOM_PARAMETERS and RANDOM_GFLOP[0] <= workload.gflop <= RANDOM_GFLOP[1]
+
+
+def random_wide_workloads(count: int, seed: int) -> list[Workload]:
+    """Networks with norm on photos. Their arithmetic is spread evenly on a logarithmic scale."""
+    generator = random.Random(seed)
+    least, most = WIDE_GFLOP
+    workloads: list[Workload] = []
+    while (index := len(workloads)) < count:
+        gflop = least * (most / least) ** ((index + generator.random()) / count)
+        height, width = (generator.randint(*WIDE_SIDES) for _ in range(2))
+        image, blocks = Shape(height, width, 3), _random_wide_blocks(generator, min(height, width))
+        batch_size = round(gflop / Workload("", image, blocks, 1).gflop)
+        if WIDE_BATCHES[0] <= batch_size <= WIDE_BATCHES[1]:
+            workloads.append(Workload(f"wide{index + 1}-{batch_size}", image, blocks, batch_size))
+    return workloads
+
+
+def _random_wide_blocks(generator: random.Random, side: int) -> list[Block]:
+    """Stages of one or two blocks, each about twice as wide as the last, down to a small map."""
+    blocks: list[Block] = []
+    for stage in range(math.ceil(math.log2(side / 7))):
+        usual = min(32 << stage, 256)
+        filters = generator.randint(usual * 5 // 8, usual * 3 // 2)
+        for pool in generator.choice([[2], [2], [2, 1], [1, 2]]):
+            kernel = generator.choice([3, 3, 3, 3, 3, 1, 5] if blocks else [3, 3, 5, 7])
+            blocks.append(Conv(filters=filters, kernel=kernel, pool=pool, norm=True))
+    return [*blocks, GlobalPool(mode=generator.choice(["max", "average"]))]

@@ -13,7 +13,7 @@ from convforge_engine.devices import DeviceType
 from convforge_engine.network import NORM_EPSILON, Floats, Layer, Network
 
 
-class TorchLayer(torch.nn.Module):
+class TorchLayer(torch.nn.Module):  # type: ignore[misc]
     """One of our layers with our weights. Maps are NCHW views of channels-last memory."""
 
     def __init__(self, layer: Layer, parameters: Floats, dtype: torch.dtype) -> None:
@@ -29,9 +29,7 @@ class TorchLayer(torch.nn.Module):
         biases = torch.tensor(layer.biases(parameters), dtype=dtype)
         self.biases, self.norm = None, None
         if layer.has_norm:
-            # cuDNN's batch norm wants its own numbers in fp32.
-            wide = torch.promote_types(dtype, torch.float32)
-            self.norm = norm = torch.nn.BatchNorm2d(layer.filters, NORM_EPSILON, dtype=wide)
+            self.norm = norm = torch.nn.BatchNorm2d(layer.filters, NORM_EPSILON, dtype=dtype)
             norm.num_batches_tracked = None  # counting them would cost a kernel
             names = "bias", "weight", "running_mean", "running_var"
             values = map(torch.tensor, (layer.biases(parameters), *layer.norm(parameters)))
@@ -54,7 +52,7 @@ class TorchLayer(torch.nn.Module):
         return values.relu() if self.activation else values
 
 
-class TorchNetwork(torch.nn.Module):
+class TorchNetwork(torch.nn.Module):  # type: ignore[misc]
     """One of our networks with our weights. It takes NHWC images, which is channels-last."""
 
     def __init__(self, network: Network, parameters: Floats, dtype: torch.dtype) -> None:

@@ -5,11 +5,16 @@ from contextlib import ExitStack
 import pytest
 
 from benchmarks.contenders import CHECKED_STEPS, OURS, check_losses, create
-from benchmarks.workloads import Workload, random_workloads
+from benchmarks.workloads import Workload, random_wide_workloads, random_workloads
 from convforge_engine.data.dataset import Shape
-from convforge_engine.spec import Conv, Dense
+from convforge_engine.spec import Conv, Dense, GlobalPool
 
-BLOCKS = [Conv(filters=5, kernel=4, pool=3), Conv(filters=7, padding="valid"), Dense(units=9)]
+BLOCKS = [
+    Conv(filters=5, kernel=4, pool=3),
+    Conv(filters=7, padding="valid", pool=1, norm=True),
+    GlobalPool(),
+    Dense(units=9),
+]
 
 
 @pytest.mark.filterwarnings("ignore:Using padding='same'")
@@ -35,3 +40,11 @@ def test_a_draw_follows_its_seed_and_spans_the_batch_sizes():
     assert 8 <= drawn[0].batch_size < 16
     assert 1000 < drawn[-1].batch_size <= 2000
     assert all(workload.image.height != workload.image.width for workload in drawn)
+
+
+def test_a_wide_draw_follows_its_seed_and_spans_the_arithmetic():
+    drawn = random_wide_workloads(5, seed=1)
+    assert drawn == random_wide_workloads(5, seed=1) != random_wide_workloads(5, seed=2)
+    assert 9 < drawn[0].gflop < 23
+    assert 220 < drawn[-1].gflop < 520
+    assert all(workload.network.has_norm for workload in drawn)
