@@ -42,7 +42,8 @@ class State:
 
     @classmethod
     def starting_at(cls, parameters: Floats) -> "State":
-        return cls(parameters, np.zeros_like(parameters), np.zeros_like(parameters))
+        # Unlike `zeros_like`, this leaves the pages untouched.
+        return cls(parameters, *(np.zeros(len(parameters), parameters.dtype) for _ in range(2)))
 
 
 @dataclass(frozen=True)
@@ -70,6 +71,9 @@ class Backend(Protocol):
 
     def get_state(self) -> State:
         """A copy, which later steps leave alone."""
+
+    def get_parameters(self) -> Floats:
+        """The same for the parameters alone."""
 
     def set_state(self, state: State) -> None: ...
 

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from convforge_engine.data.dataset import Shape
 from convforge_engine.errors import InvalidSpecError
-from convforge_engine.randomness import Purpose, draw, uniform
+from convforge_engine.randomness import Purpose, draw, fill_evenly
 from convforge_engine.spec import Activation, Block, Conv, Dense, GlobalPool, Whiten
 
 Floats = NDArray[np.float32]
@@ -151,7 +151,18 @@ class Network:
     def largest_batch(self) -> int:
         return MAX_BATCH_VALUES // self.largest_map
 
+    @property
+    def smallest_batch(self) -> int:
+        """Norm turns a channel's only value into zero, whatever the image."""
+        return 1 + any(layer.has_norm and layer.output[:2] == (1, 1) for layer in self.layers)
+
     def check_batch_size(self, batch_size: int) -> None:
+        if batch_size < self.smallest_batch:
+            raise InvalidSpecError(
+                "batch_size",
+                "A block with norm has a 1x1 output, so a batch of 1 gives it one value a channel "
+                "and nothing to standardise by. Use a larger batch, or take norm off that block.",
+            )
         if not self.largest_batch:
             raise InvalidSpecError(
                 "model",
@@ -175,15 +186,11 @@ class Network:
         gain = math.sqrt(6) ** max(0, 1 - SHALLOW_LAYERS / len(self.layers))
         parameters = np.zeros(self.parameter_count, np.float32)
         for index, layer in enumerate(self.layers):
-            weights = layer.weights(parameters).reshape(-1)
-            key = draw(draw(seed, Purpose.WEIGHTS), index)
-            unit = uniform(key, np.arange(weights.size, dtype=np.uint32))
-            weights[:] = (2 * unit - 1) * (gain / math.sqrt(layer.fan_in))
+            key, bound = draw(draw(seed, Purpose.WEIGHTS), index), gain / math.sqrt(layer.fan_in)
+            fill_evenly(layer.weights(parameters).reshape(-1), key, bound)
             if layer.init == "identity":
-                passing, centre = (
-                    np.arange(min(layer.filters, layer.input.channels)),
-                    (layer.kernel - 1) // 2,
-                )
+                passing = np.arange(min(layer.filters, layer.input.channels))
+                centre = (layer.kernel - 1) // 2
                 layer.weights(parameters)[passing] = 0
                 layer.weights(parameters)[passing, centre, centre, passing] = 1
             if layer.has_norm:

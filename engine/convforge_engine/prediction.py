@@ -12,9 +12,9 @@ from threadpoolctl import threadpool_limits
 from convforge_engine.checkpoint import TrainedModel
 from convforge_engine.cpu import partition, passes
 from convforge_engine.cpu.inputs import Pixels
-from convforge_engine.team import Team
 from convforge_engine.data.images import UnreadableImageError
 from convforge_engine.network import Floats
+from convforge_engine.team import Team
 
 THREADS = min(joblib.cpu_count(), 8)  # each may hold a large photo
 

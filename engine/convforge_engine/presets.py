@@ -10,7 +10,7 @@ from convforge_engine.data.holdout import default_fraction
 from convforge_engine.errors import InvalidSpecError
 from convforge_engine.network import Network, build_network
 from convforge_engine.schedule import Schedule
-from convforge_engine.spec import Block, Conv, Dense, Optimizer, PresetName, TrainingSpec
+from convforge_engine.spec import Block, Conv, Dense, GlobalPool, PresetName, TrainingSpec, Whiten
 
 Spec = TypeVar("Spec", bound=TrainingSpec)
 
@@ -24,6 +24,21 @@ class Preset:
 
 def _valid(filters: int, kernel: int) -> Conv:
     return Conv(filters=filters, kernel=kernel, padding="valid")
+
+
+def _normed(filters: int, pool: int = 2, **fields: Any) -> Conv:
+    return Conv(filters=filters, pool=pool, norm=True, **fields)
+
+
+def _residual(filters: int) -> list[Conv]:
+    return [_normed(filters, 1), _normed(filters, 1, residual=2)]
+
+
+def _for_photos(epochs: int, batch_size: int, shift: int) -> dict[str, Any]:
+    return defaults.muon_recipe(epochs, batch_size) | {
+        "augment": {"shift": shift, "flip": True, "brightness": 0.14, "contrast": 0.13},
+        "test_augment": {"shift": 1, "flip": True},
+    }
 
 
 PRESETS: dict[PresetName, Preset] = {
@@ -42,10 +57,43 @@ PRESETS: dict[PresetName, Preset] = {
         [_valid(24, 5), _valid(32, 3), Dense(units=256)],
         {"epochs": 1, "batch_size": 256, "optimizer": {"learning_rate": 0.008}},
     ),
+    "vgg": Preset(
+        "Six conv blocks with batch norm, for photos of about 32x32.",
+        [_normed(filters, pool) for filters in (64, 128, 256) for pool in (1, 2)],
+        _for_photos(epochs=12, batch_size=512, shift=3),
+    ),
+    "photo": Preset(
+        "Five conv blocks with batch norm, for photos of about 128x128.",
+        [_normed(filters) for filters in defaults.FILTERS],
+        _for_photos(epochs=12, batch_size=256, shift=12),
+    ),
+    "resnet9": Preset(
+        "David Page's residual network, for photos of 32x32 to 64x64.",
+        [
+            _normed(64, 1),
+            _normed(128),
+            *_residual(128),
+            _normed(256),
+            _normed(512),
+            *_residual(512),
+            GlobalPool(),
+        ],
+        _for_photos(epochs=12, batch_size=512, shift=4),
+    ),
+    "cifar": Preset(
+        "The quickest to a good score on photos of about 32x32, after Keller Jordan's airbench.",
+        [
+            Whiten(),
+            *(
+                _normed(filters, pool, activation="gelu", init="identity")
+                for filters in (64, 256, 256)
+                for pool in (2, 1)
+            ),
+            GlobalPool(),
+        ],
+        _for_photos(epochs=8, batch_size=1536, shift=2) | {"label_smoothing": 0.2},
+    ),
 }
-
-SGD = Optimizer(name="sgd", learning_rate=0.1, momentum=0.9, weight_decay=0.0)
-MUON = Optimizer(name="muon", learning_rate=0.24, momentum=0.6)
 
 
 def complete(spec: Spec, dataset: DatasetInfo, parent: TrainedModel | None = None) -> Spec:
@@ -55,28 +103,54 @@ def complete(spec: Spec, dataset: DatasetInfo, parent: TrainedModel | None = Non
     """
     model = spec.model
     if model is None:
-        model = list(parent.network.blocks) if parent else defaults.model(dataset.image)
+        model = list(parent.network.blocks) if parent else defaults.model(dataset)
     if parent:
         _check_parent(parent, PRESETS[model].blocks if isinstance(model, str) else model, dataset)
     network = network_of(spec.model_copy(update={"model": model}), dataset)
     if isinstance(spec.model, str):
-        recipe = PRESETS[spec.model].recipe
+        recipe = defaults.scaled(PRESETS[spec.model].recipe, network, dataset)
+    elif spec.model is None and not parent:
+        recipe = defaults.whole_recipe(network, dataset)
     else:
         recipe = defaults.recipe(network, dataset)
-    if parent:
-        recipe = recipe | {"optimizer": {"learning_rate": defaults.CONTINUED_LEARNING_RATE}}
+        if spec.model is None:
+            recipe["augment"] = {"shift": defaults.shift(dataset)}
     asked = spec.model_dump(exclude_unset=True)
-    usual = {"sgd": SGD, "muon": MUON}.get(spec.optimizer.name)
-    optimizer = usual.model_dump() if usual else recipe.get("optimizer", {})
-    augment = {"shift": defaults.shift(dataset) if spec.model is None else 0}
     fields: dict[str, Any] = recipe | asked | {"model": model, "seed": spec.seed}
     fields.setdefault("class_weights", "balanced" if defaults.is_uneven(dataset) else "none")
-    fields["augment"] = augment | asked.get("augment", {})
+    fields["augment"] = recipe.get("augment", {}) | asked.get("augment", {})
+    fields["test_augment"] = _views(recipe, fields["augment"]) | asked.get("test_augment", {})
+    fields["optimizer"] = _optimizer(spec, recipe, continues=parent is not None)
     fields |= _choice_of_epoch(spec, dataset, fields.get("epochs", spec.epochs))
-    fields["optimizer"] = optimizer | asked.get("optimizer", {})
     completed = spec.model_validate(spec.model_validate(fields).model_dump())
     network.check_batch_size(completed.batch_size)
+    if completed.optimizer.name == "muon" and not network.has_norm:
+        raise InvalidSpecError(
+            "optimizer.name",
+            'Muon trains the filters of conv blocks with "norm": true, and this model has none. '
+            "Add norm to its conv blocks, or use adamw.",
+        )
     return completed
+
+
+def _views(recipe: dict[str, Any], augment: dict[str, Any]) -> dict[str, Any]:
+    """A recipe's views, but none of a kind that training does not show the network."""
+    views = recipe.get("test_augment", {})
+    return {name: min(value, augment[name]) for name, value in views.items()}
+
+
+def _optimizer(spec: TrainingSpec, recipe: dict[str, Any], continues: bool) -> dict[str, Any]:
+    """The recipe's numbers hold only for its own optimizer."""
+    asked, suggested = spec.optimizer.model_dump(exclude_unset=True), recipe.get("optimizer", {})
+    # A bare rate cannot be meant for Muon, which nothing in such a request mentions.
+    if continues or (spec.model is None and "learning_rate" in asked and "name" not in asked):
+        suggested = {}
+    own = suggested.get("name", "adamw")
+    name = asked.get("name", own)
+    usual = defaults.OPTIMIZERS[name].model_dump() | (suggested if name == own else {})
+    if continues:
+        usual["learning_rate"] = defaults.CONTINUED_LEARNING_RATES[name]
+    return usual | asked
 
 
 def _choice_of_epoch(spec: TrainingSpec, dataset: DatasetInfo, epochs: int) -> dict[str, Any]:
@@ -139,7 +213,7 @@ def network_of(spec: TrainingSpec, dataset: DatasetInfo) -> Network:
     except InvalidSpecError as error:
         raise InvalidSpecError(
             "model",
-            f"The preset {spec.model!r} is made for images of about 28x28 and does not fit this "
-            f"dataset's {dataset.image.height}x{dataset.image.width}. Leave the model out to get "
+            f"The preset {spec.model!r} does not fit this dataset's "
+            f"{dataset.image.height}x{dataset.image.width} images. Leave the model out to get "
             "a network that suits the dataset, or give your own blocks.",
         ) from error

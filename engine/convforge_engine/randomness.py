@@ -5,6 +5,7 @@ and a run can go on from any step.
 """
 
 from enum import IntEnum
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -15,6 +16,7 @@ from convforge_engine.spec import Augment
 Bits = NDArray[np.uint32]
 
 SHUFFLE_ROUNDS = 6
+RUN = 2**15
 
 
 class Purpose(IntEnum):
@@ -27,21 +29,43 @@ class Purpose(IntEnum):
 
 def draw(key: ArrayLike, counter: ArrayLike) -> Bits:
     """32 random bits for each key and counter, broadcast together. A draw can serve as a key."""
-    with np.errstate(over="ignore"):
-        spread = _mix(np.asarray(counter, np.uint32) + np.uint32(0x9E3779B9))
-        return _mix(np.asarray(key, np.uint32) ^ spread)
+    return _mix(np.asarray(key, np.uint32) ^ _spread(counter))
+
+
+def _spread(counter: ArrayLike) -> Bits:
+    return _mix(np.add(np.asarray(counter, np.uint32), np.uint32(0x9E3779B9)))
 
 
 def _mix(bits: Bits) -> Bits:
-    """MurmurHash3's finaliser."""
-    bits = (bits ^ (bits >> 16)) * np.uint32(0x85EBCA6B)
-    bits = (bits ^ (bits >> 13)) * np.uint32(0xC2B2AE35)
-    return np.asarray(bits ^ (bits >> 16), np.uint32)
+    """MurmurHash3's finaliser, in place."""
+    bits = np.asarray(bits)  # a scalar would warn of overflow
+    bits ^= bits >> 16
+    bits *= np.uint32(0x85EBCA6B)
+    bits ^= bits >> 13
+    bits *= np.uint32(0xC2B2AE35)
+    bits ^= bits >> 16
+    return bits
 
 
 def uniform(key: ArrayLike, counter: ArrayLike) -> NDArray[np.float32]:
     """In [0, 1), with 24 bits, which float32 holds exactly."""
     return (draw(key, counter) >> 8).astype(np.float32) * np.float32(2**-24)
+
+
+def fill_evenly(values: NDArray[np.float32], key: ArrayLike, bound: float) -> None:
+    """Sets each to `bound * (2 * uniform(key, index) - 1)`, in runs that stay in the cache."""
+    for start in range(0, len(values), RUN):
+        run = values[start : start + RUN]
+        bits = _mix(_spread_run(start)[: len(run)] ^ np.asarray(key, np.uint32))
+        bits >>= 8
+        run[:] = bits.view(np.int32) - 2**23
+        run *= bound * 2**-23
+
+
+@lru_cache(maxsize=32)
+def _spread_run(start: int) -> Bits:
+    """The half of a draw's work that every layer and every seed have in common."""
+    return _spread(np.arange(start, start + RUN))
 
 
 def shuffled(key: ArrayLike, positions: ArrayLike, count: int) -> Bits:

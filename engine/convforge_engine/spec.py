@@ -74,7 +74,7 @@ class Dense(Strict):
 
 
 Block = Annotated[Whiten | Conv | GlobalPool | Dense, Field(discriminator="type")]
-PresetName = Literal["paper", "lenet", "sprint"]
+PresetName = Literal["paper", "lenet", "sprint", "vgg", "photo", "resnet9", "cifar"]
 Model = Annotated[
     Annotated[PresetName, Tag("preset")]
     | Annotated[list[Block], Field(max_length=MAX_BLOCKS), Tag("blocks")],

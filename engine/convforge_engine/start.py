@@ -56,7 +56,7 @@ def first_parameters(
     parameters, first = network.initial_parameters(seed), network.layers[0]
     if parent is None:
         if not first.trained:
-            first.weights(parameters).flat = whitening_filters(dataset, first.kernel)
+            first.weights(parameters)[:] = whitening_filters(dataset, first.kernel)
         return parameters
     new, old = network.layers[-1], parent.network.layers[-1]
     parameters[: new.offset] = parent.parameters[: old.offset]

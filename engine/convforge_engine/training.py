@@ -1,7 +1,6 @@
 """The one epoch loop, for both back ends."""
 
 import hashlib
-import math
 import time
 from collections.abc import Callable, Generator, Iterator
 from dataclasses import dataclass
@@ -13,6 +12,7 @@ from convforge_engine.backend import Backend, Device, Evaluation, State
 from convforge_engine.checkpoint import TrainedModel
 from convforge_engine.data.dataset import Dataset, SplitName
 from convforge_engine.errors import DivergedError, OutOfMemoryError
+from convforge_engine.network import Floats
 from convforge_engine.presets import complete, network_of
 from convforge_engine.report import Report, SplitReport, class_mean, split_report
 from convforge_engine.resumption import Checkpoint, Epoch, Kept, Position
@@ -190,12 +190,12 @@ class _Run:
 
     def _checkpoint(self) -> Checkpoint:
         state = self.backend.get_state()
-        self.check_finite(float(np.abs(state.parameters).max()))
+        self.check_finite(state.parameters)
         position = Position(self.step, tuple(self.history), self.seconds, self.loss, self.devices)
         return Checkpoint(position, state, self._kept)
 
-    def check_finite(self, value: float) -> None:
-        if not math.isfinite(value):
+    def check_finite(self, values: float | Floats) -> None:
+        if not np.isfinite(values).all():
             raise DivergedError(
                 f"Training diverged in epoch {self._progress().epoch}: its numbers are no longer "
                 "finite. Lower optimizer.learning_rate, which was "
@@ -204,7 +204,7 @@ class _Run:
 
     def kept(self) -> Kept:
         kept = self._kept or self._snapshot(len(self.history))
-        self.check_finite(float(np.abs(kept.parameters).max()))
+        self.check_finite(kept.parameters)
         return kept
 
     def report(self, dataset: Dataset, kept: Kept, copies: start.Copies) -> Report:
@@ -221,7 +221,7 @@ class _Run:
         return Report.model_construct(**vars(on(self.split)), test=on("test") if has_test else None)
 
     def _snapshot(self, epoch: int) -> Kept:
-        return Kept(epoch, self.backend.get_state().parameters, self.evaluation)
+        return Kept(epoch, self.backend.get_parameters(), self.evaluation)
 
     def _slice_steps(self) -> int:
         """The first slice is one step, which shows how long a step takes."""
@@ -236,7 +236,7 @@ class _Run:
     def _finish_epoch(self) -> Epoch:
         began = time.perf_counter()
         self.evaluation = self.backend.evaluate(self.split)
-        self.check_finite(float(self.evaluation.losses.max()))
+        self.check_finite(self.evaluation.losses)
         number, right = len(self.history) + 1, self.evaluation.predictions == self.labels
         balanced_loss = class_mean(self.labels, self.evaluation.losses)
         is_best = self.split == "validation" and (

@@ -21,6 +21,19 @@ from convforge_engine.spec import (
     Whiten,
 )
 
+EVERY_FEATURE = {
+    "model": [
+        Whiten(),
+        Conv(filters=6, norm=True, activation="gelu", init="identity"),
+        Conv(filters=6, pool=1, norm=True, residual=1),
+        GlobalPool(),
+        Dense(units=9, dropout=0.2, activation="gelu"),
+    ],
+    "optimizer": Optimizer(name="muon"),
+    "augment": Augment(shift=1, flip=True, brightness=0.1, contrast=0.1),
+    "test_augment": Views(shift=1, flip=True),
+}
+
 
 @dataclass(frozen=True)
 class Case:

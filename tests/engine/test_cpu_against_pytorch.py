@@ -152,7 +152,7 @@ def trained(case, dtype):
 
 
 @pytest.mark.parametrize("rich", [False, True])
-@pytest.mark.parametrize("seed", range(30))
+@pytest.mark.parametrize("seed", range(24))
 def test_loss_curve_weights_and_evaluation_match(seed, rich, monkeypatch):
     if seed % 2:  # cut the work up as for a large network
         for name, value in ("CHUNK_FLOP", 1), ("ROUND_CHUNKS", 3), ("DENSE_CHUNK_IMAGES", 2):

@@ -17,9 +17,9 @@ from convforge_engine.errors import InvalidSpecError
 from convforge_engine.export import export
 from convforge_engine.prediction import Predictor
 from convforge_engine.presets import complete, total_steps
-from convforge_engine.spec import Dense, Optimizer, TrainingSpec
+from convforge_engine.spec import Dense, Optimizer, TrainingSpec, Views
 from convforge_engine.training import Epoch, train
-from tests.engine.random_networks import random_dataset
+from tests.engine.random_networks import EVERY_FEATURE, random_dataset
 
 CPU = Cpu(threads=2)
 SOURCE = random_dataset(Shape(6, 6, 3), classes=3, train_count=400, test_count=60)
@@ -94,6 +94,23 @@ def test_the_best_epoch_is_the_one_scored_and_saved(overfitting):
     assert last.test.accuracy < result.test.accuracy
 
 
+def test_the_kept_model_is_scored_on_its_views_as_it_predicts(overfitting):
+    epochs, finished = run(overfitting, **EVERY_FEATURE, epochs=30, decay="none", patience=2)
+
+    result = finished.result
+    model = TrainedModel.from_safetensors(finished.model.to_safetensors())
+
+    def accuracy(model, name):
+        split = overfitting.splits[name]
+        return np.mean(Predictor(model).probabilities(split.images).argmax(axis=1) == split.labels)
+
+    assert result.kept_epoch < len(epochs)
+    assert result.accuracy == finished.report.accuracy == accuracy(model, "validation")
+    assert result.test.accuracy == accuracy(model, "test")
+    plain = accuracy(replace(model, views=Views()), "validation")
+    assert result.plain_accuracy == plain != result.accuracy
+
+
 def test_training_stops_when_patience_runs_out(overfitting):
     epochs, finished = run(overfitting, epochs=100, patience=4)
     assert finished.result.stopped_early
@@ -104,7 +121,9 @@ def test_training_stops_when_patience_runs_out(overfitting):
 def test_the_test_split_chooses_nothing(asked, monkeypatch):
     looked_at, evaluate = [], CpuBackend.evaluate
     monkeypatch.setattr(
-        CpuBackend, "evaluate", lambda self, split: looked_at.append(split) or evaluate(self, split)
+        CpuBackend,
+        "evaluate",
+        lambda self, *args: looked_at.append(args[0]) or evaluate(self, *args),
     )
     spec = complete(TrainingSpec(epochs=3, **asked), SOURCE.info)
 
@@ -145,6 +164,17 @@ def test_a_job_starts_where_its_parent_ended_whatever_its_classes_and_brightness
     before, after = (Predictor(model).probabilities(TEST.images) for model in (parent, child))
     after = after[:, [3, 0, 2]]
     np.testing.assert_allclose(after / after.sum(axis=1, keepdims=True), before, rtol=1e-4)
+
+
+def test_a_job_keeps_its_parents_whitening_and_takes_over_its_norms():
+    parent = run(SOURCE, **EVERY_FEATURE, epochs=1)[1].model
+    darker, whiten = uploaded(Split(TEST.images // 2, TEST.labels)), parent.network.layers[0]
+
+    first = start.first_parameters(parent.network, 2, darker, parent)
+    child = run(darker, parent, epochs=1)[1].model
+
+    assert np.array_equal(first, parent.parameters)
+    assert np.array_equal(child.parameters[: whiten.end], parent.parameters[: whiten.end])
 
 
 def test_no_job_is_scored_on_images_that_an_ancestor_trained_on(parent):

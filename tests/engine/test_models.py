@@ -40,7 +40,13 @@ def finished():
 
 def untrained(case, classes=None):
     classes = classes or case.dataset.classes
-    return TrainedModel(case.network, case.state().parameters, classes, case.dataset.normalisation)
+    return TrainedModel(
+        case.network,
+        case.state().parameters,
+        classes,
+        case.dataset.normalisation,
+        views=case.spec.test_augment,
+    )
 
 
 def encoded(pixels, file_format="PNG", **options):
@@ -87,9 +93,10 @@ def test_threads_share_a_predictor(finished):
         assert list(pool.map(predictor.predict, batches)) == list(map(predictor.predict, batches))
 
 
-@pytest.mark.parametrize("seed", range(40))
-def test_both_exports_compute_what_the_model_does(seed):
-    case = random_case(seed)
+@pytest.mark.parametrize("rich", [False, True])
+@pytest.mark.parametrize("seed", range(30))
+def test_both_exports_compute_what_the_model_does(seed, rich):
+    case = random_case(seed, rich=rich)
     model, images = untrained(case), case.dataset.splits["test"].images
     expected = Predictor(model).probabilities(images)
 

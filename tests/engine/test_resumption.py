@@ -11,7 +11,7 @@ from convforge_engine.data.dataset import Shape
 from convforge_engine.errors import InvalidModelError
 from convforge_engine.resumption import Checkpoint, Epoch
 from convforge_engine.spec import Augment, Conv, Dense, Optimizer, TrainingSpec
-from tests.engine.random_networks import random_dataset
+from tests.engine.random_networks import EVERY_FEATURE, random_dataset
 
 CPU = Cpu(threads=1)
 DATASET = random_dataset(Shape(6, 5, 3), classes=4, train_count=60, test_count=20)
@@ -45,8 +45,9 @@ def scores(events):
         {},
         {"optimizer": Optimizer(name="sgd")},
         CHOOSY | {"optimizer": Optimizer(learning_rate=0.1)},
+        CHOOSY | EVERY_FEATURE,
     ],
-    ids=["adamw", "sgd", "best epoch and patience"],
+    ids=["adamw", "sgd", "best epoch and patience", "every feature"],
 )
 def test_a_run_stopped_after_every_step_ends_as_an_undisturbed_one(monkeypatch, fields):
     monkeypatch.setattr(training, "SLICE_SECONDS", 0)  # so that the losses are summed alike

@@ -3,9 +3,16 @@
 import numpy as np
 import pytest
 
-from convforge_engine.randomness import augmentation, draw, dropout_keeps, shuffled, uniform
+from convforge_engine.randomness import (
+    augmentation,
+    draw,
+    dropout_keeps,
+    fill_evenly,
+    shuffled,
+    uniform,
+)
 from convforge_engine.schedule import Schedule
-from convforge_engine.spec import Optimizer, TrainingSpec
+from convforge_engine.spec import Augment, Optimizer, TrainingSpec
 
 
 def schedule(**fields):
@@ -59,11 +66,27 @@ def test_draws_are_uniform_and_differ_between_keys():
     assert abs(np.corrcoef(first, second)[0, 1]) < 0.01
 
 
+def test_a_long_fill_gives_the_same_numbers_as_single_draws():
+    values = np.empty(100_000, np.float32)
+    fill_evenly(values, 7, 0.3)
+    assert np.array_equal(values, 0.3 * (2 * uniform(7, np.arange(len(values))) - 1))
+
+
 def test_augmentation_uses_every_shift_and_mirroring_evenly():
-    rows, columns, mirrored = augmentation(3, np.arange(50_000), shift=2)
+    slots, step = np.arange(50_000), {"noise_key": 3, "flip_turn": 0}
+    rows, columns, mirrored, _, _ = augmentation(Augment(shift=2, flip=True), step, slots, slots)
     kinds, counts = np.unique(np.stack([rows, columns, mirrored]), axis=1, return_counts=True)
     assert (kinds.min(), kinds.max()) == (-2, 2)
     assert counts == pytest.approx([1000] * 50, rel=0.15)
+
+
+def test_an_image_is_mirrored_in_every_other_epoch_and_jitter_fills_its_range():
+    augment, images = Augment(flip=True, brightness=0.5, contrast=0.2), np.arange(1000)
+    steps = Schedule(TrainingSpec(seed=4, batch_size=1000), len(images)).steps(0, 2)
+    first, second = (augmentation(augment, step, images, images) for step in steps)
+    assert np.array_equal(first.mirrored, ~second.mirrored)
+    assert (first.gains.min(), first.gains.max()) == pytest.approx((0.8, 1.2), abs=0.01)
+    assert (first.lifts.min(), first.lifts.max()) == pytest.approx((-0.5, 0.5), abs=0.01)
 
 
 def test_dropout_keeps_its_share_whatever_slots_are_asked_for():

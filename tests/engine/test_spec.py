@@ -7,13 +7,23 @@ from convforge_engine.data.dataset import DatasetInfo, Shape
 from convforge_engine.data.named import NAMED
 from convforge_engine.errors import InvalidSpecError
 from convforge_engine.presets import PRESETS, complete, network_of
-from convforge_engine.spec import Conv, Dense, Optimizer, TrainingSpec
-
-MNIST = NAMED["mnist"]
+from convforge_engine.spec import (
+    Augment,
+    Conv,
+    Dense,
+    GlobalPool,
+    Optimizer,
+    TrainingSpec,
+    Views,
+    Whiten,
+)
 
 
 def info(image, count=1000, classes=10):
     return DatasetInfo(Shape(*image), tuple(map(str, range(classes))), {"train": count, "test": 1})
+
+
+MNIST, CIFAR = NAMED["mnist"], info((32, 32, 3), 50_000)
 
 
 def photos(*counts):
@@ -42,7 +52,9 @@ def test_a_mistake_is_refused_by_its_field(fields, named):
 
 
 @pytest.mark.parametrize("model", [None, *PRESETS, [Dense(units=5)], []])
-@pytest.mark.parametrize("dataset", [MNIST, info((30, 40, 3), count=200), photos(194, 6)])
+@pytest.mark.parametrize(
+    "dataset", [info((32, 32, 1), 60_000), info((33, 40, 3), 200), photos(194, 6)]
+)
 def test_a_completed_spec_repeats_itself(model, dataset):
     completed = complete(TrainingSpec(model=model), dataset)
     posted = TrainingSpec.model_validate_json(completed.model_dump_json())
@@ -61,10 +73,48 @@ def test_sgd_brings_its_own_rate_and_momentum():
     assert (spec.optimizer.learning_rate, spec.optimizer.momentum) == (0.1, 0.9)
 
 
-def test_mnist_gets_the_paper_preset_by_default():
-    assert complete(TrainingSpec(seed=1), MNIST) == complete(
-        TrainingSpec(seed=1, model="paper"), MNIST
-    )
+@pytest.mark.parametrize(
+    ("model", "asked", "expected"),
+    [
+        ("cifar", {}, ("muon", 0.24, 0.6)),
+        ("cifar", {"learning_rate": 0.1}, ("muon", 0.1, 0.6)),
+        ("cifar", {"name": "adamw"}, ("adamw", 0.003, 0.8)),
+        ([Conv(filters=4, norm=True)], {}, ("adamw", 0.003, 0.8)),
+        ([Conv(filters=4, norm=True)], {"name": "muon"}, ("muon", 0.24, 0.6)),
+        (None, {"learning_rate": 0.001}, ("adamw", 0.001, 0.8)),
+    ],
+)
+def test_an_optimizer_never_gets_anothers_numbers(model, asked, expected):
+    found = complete(TrainingSpec(model=model, optimizer=Optimizer(**asked)), CIFAR).optimizer
+    assert (found.name, found.learning_rate, found.momentum) == expected
+
+
+@pytest.mark.parametrize(("dataset", "preset"), [(CIFAR, "cifar"), (photos(99, 99), "photo")])
+def test_photos_get_a_preset_by_default_but_are_mirrored_only_if_it_is_named(dataset, preset):
+    default, named = (complete(TrainingSpec(model=model), dataset) for model in (None, preset))
+    assert default.model == preset
+    assert (default.augment.flip, default.test_augment.flip) == (False, False)
+    assert (named.augment.flip, named.test_augment.flip) == (True, True)
+
+
+def test_a_presets_views_follow_what_training_shows():
+    spec = complete(TrainingSpec(model="cifar", augment=Augment(flip=False)), CIFAR)
+    assert (spec.augment.shift, spec.test_augment) == (2, Views(shift=1))
+
+
+@pytest.mark.parametrize(
+    ("image", "count", "expected"),
+    [
+        ((32, 32, 3), 50_000, (1536, 8)),
+        ((32, 32, 3), 45_000, (1536, 8)),
+        ((32, 32, 3), 5000, (256, 25)),
+        ((32, 32, 3), 300, (16, 60)),
+        ((224, 224, 3), 50_000, (32, 8)),
+    ],
+)
+def test_a_recipe_with_norm_is_scaled_to_the_dataset(image, count, expected):
+    spec = complete(TrainingSpec(model="cifar"), info(image, count))
+    assert (spec.batch_size, spec.epochs) == expected
 
 
 @pytest.mark.parametrize("model", [None, [Conv(filters=4)]])
@@ -79,13 +129,13 @@ def test_a_small_dataset_gets_smaller_batches_and_more_epochs(model):
     [
         ((100, 100), {}, ("none", False, None, 9)),
         ((194, 6), {}, ("balanced", True, 30, 9)),
-        ((776, 24), {}, ("balanced", True, 16, 9)),
-        ((600, 200), {}, ("balanced", True, None, 9)),
+        ((776, 24), {"model": [Conv(filters=4)]}, ("balanced", True, 16, 0)),
+        ((600, 200), {"model": [Conv(filters=4)]}, ("balanced", True, None, 0)),
         ((194, 6), {"epochs": 100}, ("balanced", True, None, 9)),
         ((194, 6), {"keep_best": False}, ("balanced", False, None, 9)),
         ((194, 6), {"model": "paper"}, ("balanced", False, None, 0)),
         ((100, 100), {"patience": 3, "augment": {"flip": True}}, ("none", True, 3, 9)),
-        ((100_000, 100_000), {}, ("none", True, None, 0)),
+        ((100_000, 100_000), {}, ("none", True, 12, 9)),
     ],
 )
 def test_the_recipe_guards_against_what_the_dataset_risks(counts, asked, expected):
@@ -102,7 +152,7 @@ def test_the_default_fits_any_dataset(image, count):
     dataset = info(image, count, classes=1000)
     spec = complete(TrainingSpec(), dataset)
     assert spec.batch_size <= count
-    assert network_of(spec, dataset).parameter_count < 5_000_000
+    assert network_of(spec, dataset).parameter_count < 6_000_000
 
 
 def test_a_preset_that_does_not_fit_is_named_with_a_way_out():
@@ -120,6 +170,17 @@ def test_a_preset_that_does_not_fit_is_named_with_a_way_out():
         ({"model": [Conv(filters=512), Dense(units=8192)]}, 28, "model.1", "limit"),
         ({"model": [Conv(filters=512)], "batch_size": 8192}, 32, "batch_size", "at most 2048"),
         ({"model": [Conv(filters=1024, pool=3)] * 5}, 2048, "model", "smaller images"),
+        ({"model": [Conv(filters=4, norm=True)], "batch_size": 1}, 2, "batch_size", "one value"),
+        ({"model": "paper", "optimizer": {"name": "muon"}}, 28, "optimizer.name", "has none"),
+        ({"model": [Conv(filters=4), Whiten()]}, 28, "model.1", "first"),
+        ({"model": [GlobalPool()]}, 28, "model.0", "after a conv"),
+        ({"model": [Conv(filters=1, pool=1, residual=1)]}, 28, "model.0.residual", "reaches back"),
+        (
+            {"model": [Conv(filters=4), Conv(filters=4, residual=1)]},
+            28,
+            "model.1.residual",
+            "14x14x4",
+        ),
     ],
 )
 def test_an_impossible_network_names_its_block(fields, side, field, message):

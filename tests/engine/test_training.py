@@ -13,7 +13,7 @@ from convforge_engine.data.dataset import Shape
 from convforge_engine.errors import DivergedError, OutOfMemoryError
 from convforge_engine.spec import Augment, Conv, Dense, Optimizer, TrainingSpec
 from convforge_engine.training import Epoch, Finished, Progress, train
-from tests.engine.random_networks import random_case, random_dataset
+from tests.engine.random_networks import EVERY_FEATURE, random_case, random_dataset
 
 CPU = Cpu(threads=2)
 DATASET = random_dataset(Shape(9, 11, 3), classes=4, train_count=100, test_count=30)
@@ -42,6 +42,7 @@ def test_a_job_reports_progress_then_each_epoch_then_its_result():
     result = events[-1].result
     assert result.accuracy == epochs[-1].accuracy > 0.6
     assert (result.split, result.split_size, result.device) == ("test", 30, CPU.name)
+    assert result.plain_accuracy is None
     assert result.train_seconds == pytest.approx(sum(epoch.seconds for epoch in epochs))
 
 
@@ -56,6 +57,13 @@ def test_weights_do_not_depend_on_the_number_of_threads():
     assert len({finish(job, dataset, Cpu(threads)).weights_sha256 for threads in (1, 2, 5)}) == 1
 
 
+def test_nor_do_they_with_norm_whose_sums_span_the_batch(monkeypatch):
+    monkeypatch.setattr(partition, "CHUNK_FLOP", 1)
+    monkeypatch.setattr(partition, "DENSE_CHUNK_IMAGES", 1)
+    job = spec(**EVERY_FEATURE, batch_size=37)
+    assert len({finish(job, device=cpu).weights_sha256 for cpu in (Cpu(1), CPU, Cpu(3))}) == 1
+
+
 def test_weights_do_not_depend_on_the_length_of_slices(monkeypatch):
     whole_epochs = finish(spec())
     monkeypatch.setattr(training, "SLICE_SECONDS", 0)
@@ -64,7 +72,7 @@ def test_weights_do_not_depend_on_the_length_of_slices(monkeypatch):
 
 @pytest.mark.parametrize("seed", range(4))
 def test_a_saved_state_goes_on_exactly(seed):
-    case = random_case(seed)
+    case = random_case(seed, rich=seed > 1)
     steps = case.steps(6)
     with CPU.open(case.network, case.spec, case.dataset) as backend:
         backend.set_state(case.state())
@@ -86,7 +94,7 @@ def test_divergence_names_the_field_to_lower():
 
 
 def test_lack_of_memory_says_what_to_shrink(monkeypatch):
-    monkeypatch.setattr(Bench, "train_chunk", lambda *_: np.empty(2**60, np.uint8))
+    monkeypatch.setattr(Bench, "start_chunk", lambda *_: np.empty(2**60, np.uint8))
     with pytest.raises(OutOfMemoryError, match="smaller batch_size"):
         finish(spec())
 
@@ -133,6 +141,13 @@ def test_the_defaults_learn_images_of_any_shape(image):
     dataset = random_dataset(Shape(*image), classes=2, train_count=40, test_count=10, seed=3)
     epochs = [e for e in train(TrainingSpec(seed=0), dataset, CPU) if isinstance(e, Epoch)]
     assert epochs[-1].loss < 0.9 * epochs[0].loss
+
+
+def test_the_defaults_learn_with_norm_once_images_are_large_enough():
+    dataset = random_dataset(Shape(16, 17, 3), classes=3, train_count=40, test_count=20)
+    *_, finished = train(TrainingSpec(seed=0, epochs=8), dataset, CPU)
+    assert finished.model.network.has_norm
+    assert finished.result.accuracy > 0.9
 
 
 def test_a_deep_stack_without_batch_norm_learns():

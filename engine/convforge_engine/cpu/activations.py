@@ -28,4 +28,4 @@ def activation_gradient(activation: Activation | None, values: Floats, gradient:
 
 def _gate(values: Floats) -> Floats:
     """The share of each value that GELU lets through."""
-    return 0.5 + 0.5 * np.tanh(values * (GELU_LINEAR + GELU_CUBIC * values * values))
+    return np.asarray(0.5 + 0.5 * np.tanh(values * (GELU_LINEAR + GELU_CUBIC * values * values)))

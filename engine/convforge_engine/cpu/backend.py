@@ -14,7 +14,7 @@ from convforge_engine.cpu import partition, passes
 from convforge_engine.cpu.bench import Bench, Chunk, Setting
 from convforge_engine.cpu.crew import Crew, Job
 from convforge_engine.data.dataset import Dataset, SplitName
-from convforge_engine.network import Network
+from convforge_engine.network import Floats, Network
 from convforge_engine.randomness import Bits, shuffled
 from convforge_engine.schedule import Steps
 from convforge_engine.spec import TrainingSpec, Views
@@ -59,6 +59,9 @@ class CpuBackend:
 
     def get_state(self) -> State:
         return deepcopy(self._job.bench.state)
+
+    def get_parameters(self) -> Floats:
+        return self._job.bench.state.parameters.copy()
 
     def set_state(self, state: State) -> None:
         for name, shared in vars(self._job.bench.state).items():

@@ -3,6 +3,7 @@
 import platform
 import re
 from contextlib import AbstractContextManager
+from functools import partial
 from pathlib import Path
 
 import joblib
@@ -11,8 +12,10 @@ from numpy.typing import DTypeLike
 from convforge_engine.backend import Backend
 from convforge_engine.cpu.backend import open_backend
 from convforge_engine.cpu.crew import Crew
+from convforge_engine.cpu.footprint import bytes_available, bytes_needed
 from convforge_engine.cpu.partition import ROUND_CHUNKS
 from convforge_engine.data.dataset import Dataset
+from convforge_engine.memory import check_fits
 from convforge_engine.network import Network
 from convforge_engine.spec import TrainingSpec
 
@@ -31,6 +34,8 @@ class Cpu:
     def open(
         self, network: Network, spec: TrainingSpec, dataset: Dataset
     ) -> AbstractContextManager[Backend]:
+        needed = partial(bytes_needed, threads=self.threads)
+        check_fits(network, spec.batch_size, needed, bytes_available(), "this machine")
         return open_backend(self.crew, network, spec, dataset, self._dtype)
 
 

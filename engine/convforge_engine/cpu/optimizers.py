@@ -43,7 +43,7 @@ def update(
 def orthogonalised(matrix: Floats) -> Floats:
     """Newton-Schulz rounds, which keep the singular vectors and bring their values toward 1."""
     linear, cubic, quintic = MUON_COEFFICIENTS
-    matrix = matrix / (np.linalg.norm(matrix) + MUON_EPSILON)
+    matrix = matrix / (float(np.linalg.norm(matrix)) + MUON_EPSILON)
     for _ in range(MUON_ROUNDS):
         gram = matrix @ matrix.T
         matrix = linear * matrix + (cubic * gram + quintic * (gram @ gram)) @ matrix

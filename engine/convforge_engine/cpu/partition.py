@@ -38,17 +38,21 @@ def rounds(network: Network, batch_size: int) -> list[list[slice]]:
     Norm needs all of them at once, so there is one round of as many chunks as fit.
     """
     every = chunks(network, batch_size)
-    images = math.ceil(batch_size / len(every))
-    held = sum(
+    held = share_values(network, math.ceil(batch_size / len(every)))
+    size = min(ROUND_CHUNKS, math.ceil(ROUND_VALUES / held))
+    if network.has_norm:
+        return [evenly(batch_size, min(len(every), MANY_CHUNKS, 2 ** int(math.log2(size))))]
+    return [every[start : start + size] for start in range(0, len(every), size)]
+
+
+def share_values(network: Network, images: int) -> int:
+    """What a chunk leaves until its round's gradients are summed."""
+    return sum(
         images * (layer.fan_in + layer.filters)
         if layer.dense
         else layer.filters * (layer.fan_in + 1)
         for layer in network.layers
     )
-    size = min(ROUND_CHUNKS, math.ceil(ROUND_VALUES / held))
-    if network.has_norm:
-        return [evenly(batch_size, min(len(every), MANY_CHUNKS, 2 ** int(math.log2(size))))]
-    return [every[start : start + size] for start in range(0, len(every), size)]
 
 
 def filter_pieces(network: Network, optimizer: Optimizer) -> list[tuple[int, slice]]:

@@ -66,7 +66,7 @@ def forward(
         values += layer.biases(parameters)
         outputs = activate(layer.activation, values)
         if layer.dropout:
-            mask = keeps[index].reshape(values.shape) / values.dtype.type(1 - layer.dropout)
+            mask = keeps[index].reshape(values.shape).astype(values.dtype) / (1 - layer.dropout)
             outputs *= mask
         if layer.residual is not None:
             outputs += traces[layer.residual].outputs
@@ -96,6 +96,7 @@ def backward(
         found(index, Gradient(trace.patches, unpooled, biases))
         if index > network.first_trained:
             gradient = input_gradient(layer, layer.weights(parameters), unpooled)
+        del unpooled  # or every chunk would hold it while it waits at the next norm
 
 
 def _backward_layer(

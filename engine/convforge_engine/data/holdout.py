@@ -1,6 +1,7 @@
 """Sets images aside for scoring, so that none of them was trained on."""
 
 import hashlib
+import threading
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -13,6 +14,7 @@ WANTED = 1000  # images that give a steady score
 KEPT = 2  # variants of a dataset that stay in memory, and so on a GPU
 
 _variants: WeakKeyDictionary[Dataset, dict[object, Dataset | None]] = WeakKeyDictionary()
+_variants_lock = threading.Lock()  # jobs on one GPU share a dataset
 
 
 def default_fraction(examples: int) -> float:
@@ -69,12 +71,13 @@ def for_scoring(
     if validation_fraction is None and seen is None:
         return dataset
     key = validation_fraction, None if seen is None else hashlib.sha256(seen.tobytes()).digest()
-    variants = _variants.setdefault(dataset, {})
-    if key not in variants:
-        if len(variants) == KEPT:
-            del variants[next(iter(variants))]
-        variants[key] = _variant(dataset, validation_fraction, seen)
-    return variants[key] or dataset
+    with _variants_lock:
+        variants = _variants.setdefault(dataset, {})
+        if key not in variants:
+            if len(variants) == KEPT:
+                del variants[next(iter(variants))]
+            variants[key] = _variant(dataset, validation_fraction, seen)
+        return variants[key] or dataset
 
 
 def _variant(dataset: Dataset, fraction: float | None, seen: Digests | None) -> Dataset | None:
