@@ -2,13 +2,13 @@
 
 import json
 import math
-from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple, TypeVar
 
 import numpy as np
 
+from convforge_engine.cuda.balance import LAYERS_A_LAUNCH, side_by_side
 from convforge_engine.cuda.cache import Cache
 from convforge_engine.cuda.candidates import candidates_for
 from convforge_engine.cuda.cost import estimate
@@ -24,9 +24,10 @@ from convforge_engine.cuda.warpgroup_tiles import (
 T = TypeVar("T", bound=Tiling)
 
 LAUNCH_NANOSECONDS = 500  # from one kernel's end until the next goes on
-LAYERS_A_LAUNCH = 5  # more would be slow to compile
 WARPGROUP_FLOP = 2e9  # below this, the few large blocks of warpgroups cannot fill the GPU
-WARP_FLOP_RATE = 3000  # the most that warps reach, in a nanosecond on one multiprocessor
+LAUNCH_FLOP = 8e9
+LARGE_WARP_SLOWNESS = 1.4  # against the estimates of cost.py, which is fitted to small layers
+WARP_FLOP_RATE = 3600  # the most that warps reach, in a nanosecond on one multiprocessor
 SHARES = (1, 2, 3, 4, 6, 8, 10, 12, 14, 16, 18, 20, 22, 24, 28, 33)  # in 33rds of the GPU
 
 
@@ -52,22 +53,27 @@ class Tiler:
         self, convolutions: Mapping[int, Convolution]
     ) -> list[dict[int, GradientTiling]]:
         """A tiling for each, under the same key, grouped by launch."""
-        by_warps: list[int] = []
-        by_threads: dict[int, dict[int, GradientTiling]] = defaultdict(dict)
-        for key, each in convolutions.items():
-            blank = self.faster_kind(
+        blanks = {
+            key: self.faster_kind(
                 GradientTiling(each, self.target), WarpgroupGradientTiling(each, self.target)
             )
-            if isinstance(blank, Pipelined):
-                tiling = self.choose(blank)
-                by_threads[tiling.threads][key] = tiling
-            else:
-                by_warps.append(key)
-        launches = [launch for alike in by_threads.values() for launch in _side_by_side(alike)[1]]
-        keys = iter(by_warps)
-        for launch in self.share_out([convolutions[key] for key in by_warps]) if by_warps else []:
-            launches.append({next(keys): self.choose(blank) for blank in launch})
+            for key, each in convolutions.items()
+        }
+        pipelined = {
+            key: self.choose(each) for key, each in blanks.items() if isinstance(each, Pipelined)
+        }
+        if not self.worth_a_launch(pipelined.values()):
+            pipelined = {}
+        launches = side_by_side(pipelined)
+        if others := [key for key in convolutions if key not in pipelined]:
+            keys = iter(others)
+            for launch in self.share_out([convolutions[key] for key in others]):
+                launches.append({next(keys): self.choose(blank) for blank in launch})
         return launches
+
+    def worth_a_launch(self, tilings: Iterable[Tiling]) -> bool:
+        """Warpgroups cannot share one with the small layers, whose waits they would hide."""
+        return sum(tiling.convolution.flop for tiling in tilings) >= LAUNCH_FLOP
 
     def faster_kind(self, by_warps: T, by_warpgroups: T) -> T:
         flop = by_warps.convolution.flop
@@ -75,7 +81,16 @@ class Tiler:
             return by_warps
         nanoseconds = self._best(by_warpgroups)[1]
         unbeatable = nanoseconds * WARP_FLOP_RATE * self.target.multiprocessors < flop
-        return by_warpgroups if unbeatable or nanoseconds < self._best(by_warps)[1] else by_warps
+        return (
+            by_warpgroups
+            if unbeatable or nanoseconds < self._warp_nanoseconds(by_warps)
+            else by_warps
+        )
+
+    def _warp_nanoseconds(self, blank: Tiling) -> float:
+        return self._best(blank)[1] * (
+            LARGE_WARP_SLOWNESS if isinstance(blank, ConvolutionTiling) else 1
+        )
 
     def choose(self, blank: T) -> T:
         return self._best(blank)[0]
@@ -128,39 +143,3 @@ class Tiler:
 
         choices, nanoseconds = json.loads(self.cache.get(repr(blank), search))
         return replace(blank, **choices), nanoseconds
-
-
-def _side_by_side(
-    tilings: dict[int, GradientTiling],
-) -> tuple[float, list[dict[int, GradientTiling]]]:
-    """The fastest way to group warpgroups' weight gradients into launches, and its nanoseconds.
-
-    Each keeps its tiles, and gets as many workers as make it end with the others.
-    """
-    items = list(tilings.items())
-    options = [_balanced(tilings)] if len(items) <= LAYERS_A_LAUNCH else []
-    if len(items) > 1:
-        halves = items[: len(items) // 2], items[len(items) // 2 :]
-        first, second = (_side_by_side(dict(half)) for half in halves)
-        options.append((first[0] + second[0], first[1] + second[1]))
-    return min(options, key=lambda option: option[0])
-
-
-def _balanced(tilings: dict[int, GradientTiling]) -> tuple[float, list[dict[int, GradientTiling]]]:
-    whole = next(iter(tilings.values())).target.multiprocessors
-    times = {
-        key: estimate(replace(each, workers=np.arange(1, each.workers + 1)))
-        for key, each in tilings.items()
-    }
-    workers = dict.fromkeys(tilings, 1)
-    spare = whole - sum(each.slices for each in tilings.values())
-    if spare < 0 and len(tilings) > 1:
-        return math.inf, []
-    while True:
-        slowest = max(tilings, key=lambda key: times[key][workers[key] - 1])
-        spare -= tilings[slowest].slices
-        if spare < 0 or workers[slowest] == tilings[slowest].workers:
-            break
-        workers[slowest] += 1
-    launch = {key: replace(each, workers=workers[key]) for key, each in tilings.items()}
-    return times[slowest][workers[slowest] - 1], [launch]

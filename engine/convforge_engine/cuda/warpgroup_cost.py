@@ -12,20 +12,21 @@ from convforge_engine.cuda.warpgroup_tiles import (
 )
 
 WEIGHTS = {
-    "slowest_clocks": 0.5,
-    "tensor_clocks": 0.05,
-    "shared_clocks": 0.05,
-    "loading_clocks": 0.05,
-    "copied_vectors": 0.02,
-    "narrow_products": 1,
-    "batches": 2,
-    "stages": 50,
-    "shallow_stages": 100,
-    "first_vectors": 0.3,
-    "launches": 2500,
-    "stored_sums": 5,
-    "memory_bytes": 0.0001,
-    "partial_values": 0.002,
+    "slowest_clocks": 0.328,
+    "shared_clocks": 0.126,
+    "loading_clocks": 0.0287,
+    "products": 2.26,
+    "batches": 4.97,
+    "drains": 79.0,
+    "routed_turns": 40.1,
+    "map_vectors": 0.152,
+    "first_vectors": 0.245,
+    "launches": 786.0,
+    "finished_sums": 11.9,
+    "stores": 15.7,
+    "odd_stores": 10.1,
+    "tiles": 177.0,
+    "stored_sums": 49.3,
 }
 
 
@@ -33,6 +34,7 @@ class _Stage(NamedTuple):
     count: Count  # for the busiest block
     products: Count  # by one warpgroup
     operands: Count  # left ones, likewise
+    drains: Count  # how often it waits for all its products
     weight_vectors: Count  # copied
 
 
@@ -43,29 +45,46 @@ def work_of(tiling: Pipelined) -> dict[str, Count]:
     return _convolution_work(tiling)
 
 
+def _loading_clocks(tiling: Pipelined, stage: _Stage) -> Count:
+    """A pooled gradient passes through registers, so its loads are waited for."""
+    clocks = 0.2 * stage.weight_vectors
+    for patch, box in tiling.loaded:
+        run = patch.window_columns * (patch.groups if tiling.convolution.width == 1 else 1)
+        clocks = clocks + box.count * (0.2 + 2 / run) + 10 * box.turns
+        clocks = clocks + (patch.pool > 1) * (1000 + 60 * box.turns * patch.pool**2)
+    return clocks
+
+
 def _stage_work(tiling: Pipelined, waves: Count, stage: _Stage) -> dict[str, Count]:
-    """Tensor cores, shared memory and the loading warpgroup work side by side."""
+    """Tensor cores, shared memory and the loading warpgroup work side by side.
+
+    The slowest sets the pace, and the others hold it up the more, the closer they come.
+    """
     products = tiling.warpgroups * stage.products
     read = stage.weight_vectors + sum(box.count for _, box in tiling.loaded)
     written = stage.weight_vectors + sum(box.count * patch.pool**2 for patch, box in tiling.loaded)
-    tensor = 8 * tiling.channel_tiles * products
-    shared = tensor / 2 + 16 * tiling.warpgroups * stage.operands + written / 8
-    loading = 0.4 * read + sum(
-        (800 + 40 * box.turns * patch.pool**2) * (patch.pool > 1) for patch, box in tiling.loaded
-    )
+    tensor = 8.0 * tiling.channel_tiles * products
+    shared = tensor / 2 + 16 * tiling.warpgroups * stage.operands + written / 4
+    loading = _loading_clocks(tiling, stage)
     each = {
-        "slowest_clocks": np.maximum(tensor, np.maximum(shared, loading)),
-        "tensor_clocks": tensor,
+        "slowest_clocks": (tensor**4 + shared**4 + loading**4) ** 0.25,
         "shared_clocks": shared,
         "loading_clocks": loading,
-        "copied_vectors": read,
-        "narrow_products": products * np.maximum(0, 4 - tiling.channel_tiles),
-        "batches": divide_up(stage.operands, tiling.batch),
-        "stages": 1,
-        "shallow_stages": tiling.stages == 2,
+        "products": products,
+        "batches": divide_up(stage.operands, tiling.batch) * (tiling.warpgroups == 2),
+        "drains": stage.drains,
+        "routed_turns": sum(
+            (patch.pool > 1) * np.maximum(0, box.turns - 5) for patch, box in tiling.loaded
+        ),
     }
-    once = {"first_vectors": waves * read, "launches": waves}
-    return once | {name: 1.0 * waves * stage.count * amount for name, amount in each.items()}
+    work = {name: 1.0 * waves * stage.count * amount for name, amount in each.items()}
+    convolution = tiling.convolution
+    return work | {
+        "map_vectors": (convolution.input.vectors + convolution.output.vectors)
+        / tiling.target.multiprocessors,
+        "first_vectors": waves * read,
+        "launches": waves,
+    }
 
 
 def _waves(tiling: Pipelined) -> Count:
@@ -73,18 +92,24 @@ def _waves(tiling: Pipelined) -> Count:
 
 
 def _convolution_work(tiling: WarpgroupConvolutionTiling) -> dict[str, Count]:
-    steps, waves = tiling.pairs * tiling.items // 2, _waves(tiling)
+    steps, waves = tiling.columns, _waves(tiling)
     weights = tiling.weight_vectors / np.where(tiling.all_weights, tiling.rounds, 1)
     products, operands = steps * tiling.patch.row_products, steps * tiling.patch.cell_rows
-    stage = _Stage(tiling.rounds * tiling.chunks, products, operands, weights)
+    stage = _Stage(tiling.rounds * tiling.chunks, products, operands, 1, weights)
+    sums = 1.0 * waves * tiling.rounds * tiling.warpgroups * tiling.sums
+    stores = sums / tiling.cell_width**2
     return _stage_work(tiling, waves, stage) | {
-        "stored_sums": waves * tiling.rounds * tiling.warpgroups * tiling.sums
+        "finished_sums": sums * tiling.convolution.normed,
+        "stores": stores,
+        "odd_stores": stores * (tiling.convolution.output.width % 2),
+        "tiles": waves * tiling.rounds,
     }
 
 
 def _gradient_work(tiling: WarpgroupGradientTiling) -> dict[str, Count]:
     steps, waves = tiling.pairs * tiling.steps, _waves(tiling)
     products, operands = steps * tiling.patch.row_products, steps * tiling.patch.cell_rows
-    return _stage_work(tiling, waves, _Stage(tiling.rounds, products, operands, 0)) | {
-        "partial_values": 1.0 * tiling.workers * tiling.convolution.parameter_count
+    stage = _Stage(tiling.rounds, products, operands, divide_up(tiling.cells.count, 16), 0)
+    return _stage_work(tiling, waves, stage) | {
+        "stored_sums": waves * tiling.warpgroups * tiling.sums
     }

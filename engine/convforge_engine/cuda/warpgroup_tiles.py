@@ -18,6 +18,7 @@ from convforge_engine.cuda.tiles import (
 
 WARPGROUP_THREADS = 128
 MAX_STAGES = 4
+MAX_UNROLLED = 320  # tiles of products in a main loop; more would be slow to compile
 BARRIER_VECTORS = MAX_STAGES  # two barriers of 8 bytes for each
 MAX_THREAD_REGISTERS = 232
 
@@ -39,6 +40,16 @@ class Pipelined(Tiling):
     @property
     def loading_threads(self) -> Count:
         return WARPGROUP_THREADS
+
+    @property
+    def pairs(self) -> Count:
+        """Of strips or items, in a warp: each has its own left operands."""
+        raise NotImplementedError
+
+    @property
+    def columns(self) -> Count:
+        """Of left operands, in the unrolled part of the main loop."""
+        raise NotImplementedError
 
     @property
     def loaded(self) -> list[tuple[Patch, Box]]:
@@ -63,7 +74,7 @@ class Pipelined(Tiling):
     @cached_property
     def registers(self) -> Count:
         """Of a thread that multiplies, but for its left operands."""
-        return 4 * self.sums + 28
+        return 4 * self.sums + 24 + self.pairs * (self.convolution.filter_width + 1)
 
     @cached_property
     def _loading_need(self) -> Count:
@@ -92,6 +103,7 @@ class Pipelined(Tiling):
 
     def fitting(self) -> Self:
         fits = self.registers + 8 <= self.register_limit
+        fits &= self.columns * self.patch.row_products * self.channel_tiles <= MAX_UNROLLED
         fits &= self.loading_registers <= self.register_limit
         fits &= sum(box.turns for _, box in self.loaded) <= MAX_COPIES
         return self.pick(fits & (self.stages >= 2))
@@ -108,6 +120,10 @@ class WarpgroupConvolutionTiling(Pipelined, ConvolutionTiling):
     @property
     def pairs(self) -> Count:
         return self.cell_tiles * self.cell_width // 2
+
+    @property
+    def columns(self) -> Count:
+        return self.pairs * self.items // 2
 
     @property
     def loaded(self) -> list[tuple[Patch, Box]]:
@@ -156,6 +172,10 @@ class WarpgroupGradientTiling(Pipelined, GradientTiling):
     @property
     def pairs(self) -> Count:
         return self.warp_items // 2
+
+    @property
+    def columns(self) -> Count:
+        return self.pairs * self.cell_width
 
     @property
     def loaded(self) -> list[tuple[Patch, Box]]:

@@ -23,6 +23,9 @@ class AnyTiling(Tiler):
     chooser: random.Random
     warpgroups: bool
 
+    def worth_a_launch(self, tilings):
+        return True
+
     def faster_kind(self, by_warps, by_warpgroups):
         possible = self.warpgroups and len(candidates_for(by_warpgroups).workers)
         return by_warpgroups if possible else by_warps

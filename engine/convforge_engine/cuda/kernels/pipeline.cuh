@@ -63,20 +63,23 @@ class Pipeline {
 
 // Calls load(i, left) and then multiply(i, left) for each of COUNT left operands. A batch is
 // loaded while the one before it is multiplied, and all products are done on return.
-template <int COUNT, int BATCH, class Load, class Multiply>
-__device__ inline void multiply_in_batches(Load load, Multiply multiply) {
+//
+// It recurses because the compiler declines to unroll a loop this large, and would then keep the
+// sums in memory.
+template <int COUNT, int BATCH, int FIRST = 0, class Load, class Multiply>
+__device__ __forceinline__ void multiply_in_batches(Load load, Multiply multiply) {
+  constexpr int OWN = COUNT - FIRST < BATCH ? COUNT - FIRST : BATCH;
+  constexpr bool MORE = FIRST + OWN < COUNT;
+  HalfPair left[OWN][4];
 #pragma unroll
-  for (int first = 0; first < COUNT; first += BATCH) {
-    HalfPair left[BATCH][4];
-#pragma unroll
-    for (int i = 0; i < BATCH; ++i) {
-      if (first + i < COUNT) load(first + i, left[i]);
-    }
-    open_products();
-#pragma unroll
-    for (int i = 0; i < BATCH; ++i) {
-      if (first + i < COUNT) multiply(first + i, left[i]);
-    }
-    first + BATCH < COUNT ? close_products<1>() : close_products<0>();
+  for (int i = 0; i < OWN; ++i) {
+    load(FIRST + i, left[i]);
   }
+  open_products();
+#pragma unroll
+  for (int i = 0; i < OWN; ++i) {
+    multiply(FIRST + i, left[i]);
+  }
+  close_products<MORE>();
+  if constexpr (MORE) multiply_in_batches<COUNT, BATCH, FIRST + OWN>(load, multiply);
 }

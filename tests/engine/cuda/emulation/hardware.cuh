@@ -15,6 +15,7 @@
 #include <vector>
 
 #define __device__
+#define __forceinline__ inline
 #define __global__
 #define __launch_bounds__(...)
 #define __builtin_assume(fact) assert(fact)
