@@ -98,8 +98,12 @@ class Pipelined(Tiling):
 
     @cached_property
     def batch(self) -> Count:
-        """Left operands that are loaded together, while as many are in use."""
-        return np.clip((self.register_limit - self.registers) // 8, 1, 4)
+        """Left operands that are loaded together, while as many are in use.
+
+        Three warpgroups cover each other's waits, and have few registers to spare.
+        """
+        room = np.clip((self.register_limit - self.registers) // 8, 1, 4)
+        return np.where(self.warpgroups == 2, room, 1)
 
     def fitting(self) -> Self:
         fits = self.registers + 8 <= self.register_limit
