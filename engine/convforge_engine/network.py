@@ -19,6 +19,7 @@ Floats = NDArray[np.float32]
 MAX_PARAMETERS = 100_000_000
 MAX_BATCH_VALUES = 2**30  # in one layer's input or output; the kernels index with 32 bits
 SHALLOW_LAYERS = 4
+QUIET_CLASSIFIER = 0.1
 NORM_EPSILON = 1e-5  # added to a variance
 
 
@@ -182,11 +183,15 @@ class Network:
         Up to `SHALLOW_LAYERS` layers, weights lie within 1 / sqrt(fan-in) of zero: they learn fast,
         but each layer shrinks the signal. A deeper network spreads the same total shrinkage over
         its layers, and so approaches He's bound of sqrt(6 / fan-in), which keeps the signal level.
+        With batch norm the signal stays strong, so the classifier starts small: otherwise the
+        first steps go into undoing its random verdicts.
         """
         gain = math.sqrt(6) ** max(0, 1 - SHALLOW_LAYERS / len(self.layers))
         parameters = np.zeros(self.parameter_count, np.float32)
         for index, layer in enumerate(self.layers):
             key, bound = draw(draw(seed, Purpose.WEIGHTS), index), gain / math.sqrt(layer.fan_in)
+            if self.has_norm and layer is self.layers[-1]:
+                bound *= QUIET_CLASSIFIER
             fill_evenly(layer.weights(parameters).reshape(-1), key, bound)
             if layer.init == "identity":
                 passing = np.arange(min(layer.filters, layer.input.channels))

@@ -92,7 +92,8 @@ class Changes(NamedTuple):
 
     Pixel (y, x) is read from (y + row offset, x' + column offset), clamped to the image, where
     x' is `width - 1 - x` in a mirrored image and x otherwise. Once normalised, it is multiplied
-    by the gain, and the lift is added.
+    by the gain, and the lift is added. Last, it is zeroed if it lies in the square hole, whose
+    centre is given as shares of the height and width.
     """
 
     row_offsets: NDArray[np.int32]
@@ -100,6 +101,9 @@ class Changes(NamedTuple):
     mirrored: NDArray[np.bool_]
     gains: NDArray[np.float32]
     lifts: NDArray[np.float32]
+    hole_rows: NDArray[np.float32]
+    hole_columns: NDArray[np.float32]
+    hole_side: int
 
 
 def augmentation(augment: Augment, step: np.void, slots: ArrayLike, indexes: ArrayLike) -> Changes:
@@ -111,6 +115,9 @@ def augmentation(augment: Augment, step: np.void, slots: ArrayLike, indexes: Arr
         ((draw(0, indexes) ^ step["flip_turn"]) % 2 == 1) & augment.flip,
         1 + augment.contrast * (2 * uniform(bits, 0) - 1),
         augment.brightness * (2 * uniform(bits, 1) - 1),
+        uniform(bits, 2),
+        uniform(bits, 3),
+        augment.cutout,
     )
 
 

@@ -114,6 +114,8 @@ class Augment(Strict):
     """Add or take away up to this many standard deviations of the pixels."""
     contrast: float = Field(default=0.0, ge=0, le=1)
     """Stretch or shrink the pixels' distance from their mean by up to this share."""
+    cutout: int = Field(default=0, ge=0, le=1024)
+    """Blank out a square with this side, centred on a random pixel."""
 
 
 class Views(Strict):

@@ -107,6 +107,7 @@ def _with_rich_recipe(case, choose):
         muon = {"name": "muon", "learning_rate": 0.05, "adamw_share": 0.03, "bias_share": 0.1}
         optimizer = optimizer.model_copy(update=muon)
     jitter = {"brightness": choose.choice([0.0, 0.3]), "contrast": choose.choice([0.0, 0.2])}
+    jitter["cutout"] = case.spec.seed % 4 * 3
     return case.with_spec(
         optimizer=optimizer,
         augment=case.spec.augment.model_copy(update=jitter),

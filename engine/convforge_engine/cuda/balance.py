@@ -1,13 +1,12 @@
-"""Groups warpgroups' weight gradients into launches, and shares the GPU out within each.
+"""Shares the GPU out among the weight gradients that warpgroups work on, in waves.
 
-A layer keeps its tiles, and gets as many workers as make it end with the others. Side by side
-they leave fewer partial gradients, but a worker of a wide layer is a coarse share.
+A layer keeps its tiles, and gets as many workers as make it end with the others of its wave. Side
+by side they leave fewer partial gradients, but a worker of a wide layer is a coarse share.
 """
 
 import math
 from collections.abc import Mapping
 from dataclasses import replace
-from itertools import groupby
 from typing import NamedTuple
 
 import numpy as np
@@ -15,13 +14,13 @@ import numpy as np
 from convforge_engine.cuda.cost import estimate
 from convforge_engine.cuda.tiles import GradientTiling
 
-LAYERS_A_LAUNCH = 5  # more would be slow to compile
+LAYERS_A_WAVE = 6
 PARTIAL_NANOSECONDS = 0.0015  # for the update to read one value
 
 
-class _Grouping(NamedTuple):
+class _Waves(NamedTuple):
     nanoseconds: float
-    launches: list[dict[int, GradientTiling]]
+    tilings: dict[int, GradientTiling]
 
 
 class _Layer:
@@ -32,34 +31,26 @@ class _Layer:
         self.nanoseconds = [math.inf, *estimate(fewer).tolist()]  # by the number of workers
 
 
-def side_by_side(tilings: Mapping[int, GradientTiling]) -> list[dict[int, GradientTiling]]:
-    """The layers of a launch have blocks of the same size."""
-    layers = sorted(
-        (_Layer(*item) for item in tilings.items()), key=lambda each: each.tiling.threads
-    )
-    alike = groupby(layers, lambda each: each.tiling.threads)
-    return [launch for _, group in alike for launch in _best_grouping(list(group)).launches]
-
-
-def _best_grouping(layers: list[_Layer]) -> _Grouping:
-    """Of those that keep the layers in order."""
-    best = [_Grouping(0, [])]  # for the first so many layers
+def in_waves(tilings: Mapping[int, GradientTiling]) -> dict[int, GradientTiling]:
+    """The best way to cut the layers, in their order, into waves."""
+    layers = [_Layer(key, tiling) for key, tiling in tilings.items()]
+    best = [_Waves(0, {})]  # for the first so many layers
     for end in range(1, len(layers) + 1):
         options = []
-        for start in range(max(0, end - LAYERS_A_LAUNCH), end):
-            before, last = best[start], _one_launch(layers[start:end])
+        for start in range(max(0, end - LAYERS_A_WAVE), end):
+            before, last = best[start], _one_wave(layers[start:end])
             options.append(
-                _Grouping(before.nanoseconds + last.nanoseconds, before.launches + last.launches)
+                _Waves(before.nanoseconds + last.nanoseconds, before.tilings | last.tilings)
             )
         best.append(min(options, key=lambda option: option.nanoseconds))
-    return best[-1]
+    return best[-1].tilings
 
 
-def _one_launch(layers: list[_Layer]) -> _Grouping:
+def _one_wave(layers: list[_Layer]) -> _Waves:
     workers = dict.fromkeys(layers, 1)
     spare = layers[0].tiling.target.multiprocessors - sum(layer.slices for layer in layers)
     if spare < 0 and len(layers) > 1:
-        return _Grouping(math.inf, [])
+        return _Waves(math.inf, {})
     while True:
         slowest = max(layers, key=lambda layer: layer.nanoseconds[workers[layer]])
         spare -= slowest.slices
@@ -69,7 +60,7 @@ def _one_launch(layers: list[_Layer]) -> _Grouping:
     partials = sum(
         count * layer.tiling.convolution.parameter_count for layer, count in workers.items()
     )
-    launch = {layer.key: replace(layer.tiling, workers=count) for layer, count in workers.items()}
-    return _Grouping(
-        slowest.nanoseconds[workers[slowest]] + PARTIAL_NANOSECONDS * partials, [launch]
+    nanoseconds = slowest.nanoseconds[workers[slowest]] + PARTIAL_NANOSECONDS * partials
+    return _Waves(
+        nanoseconds, {each.key: replace(each.tiling, workers=workers[each]) for each in layers}
     )

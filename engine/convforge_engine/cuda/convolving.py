@@ -26,6 +26,9 @@ def convolution_kernel(name: str, tiling: ConvolutionTiling, own: Structs) -> Ke
     structs = _loop_structs(tiling, tiling.channel_tiles * columns) | own
     structs["Output"] |= vars(convolution.output) | {"pool": convolution.output_pool}
     structs["Warp"] |= {"channel_tiles": tiling.channel_tiles, "cell_tiles": tiling.cell_tiles}
+    if isinstance(tiling, Pipelined):
+        maps = structs["Output"]["reads_first"] + structs["Output"]["reads_second"]
+        structs["Warp"] |= _early_reads(tiling, maps)
     structs |= {
         "Depth": {"blocks": tiling.depth_blocks, "chunks": tiling.block_chunks},
         "Weights": {"filter_groups": filters, "channel_groups": channels, "overhang": overhang},
@@ -34,7 +37,9 @@ def convolution_kernel(name: str, tiling: ConvolutionTiling, own: Structs) -> Ke
             "weights": tiling.weight_vectors,
             "all_weights": tiling.all_weights,
             "weights_start": tiling.weights_start,
-            "biases_start": tiling.biases_start,
+            "threads": tiling.loading_threads,
+            "constants": convolution.constants,
+            "constants_start": tiling.constants_start,
             "moments_start": tiling.moments_start,
             "scratch_start": tiling.scratch_start,
         },
@@ -51,10 +56,10 @@ def convolution_kernel(name: str, tiling: ConvolutionTiling, own: Structs) -> Ke
     return replace(kernel, part_bytes=int(tiling.part_bytes), workers=int(tiling.workers))
 
 
-def gradient_kernel(tilings: Sequence[GradientTiling], target: Target) -> Kernel:
+def gradient_kernel(tilings: Sequence[GradientTiling], target: Target, leads: bool) -> Kernel:
     *firsts, blocks = accumulate((each.workers * each.slices for each in tilings), initial=0)
     layers = [
-        _gradient_structs(each) | {"first_block": first}
+        _gradient_structs(each) | {"first_block": first, "leads": leads}
         for each, first in zip(tilings, firsts, strict=True)
     ]
     shared_bytes = max(each.shared_bytes for each in tilings)
@@ -63,6 +68,15 @@ def gradient_kernel(tilings: Sequence[GradientTiling], target: Target) -> Kernel
     return Kernel.specialise(
         "weight_gradients", target, block.spread_over(target), {"Layer": layers}, loop
     )
+
+
+def _early_reads(tiling: Pipelined, maps: int) -> dict[str, Count]:
+    """Maps read beside the output share the spare registers with the left operands."""
+    if not maps:
+        return {"lead": 1}
+    batch = min(2, tiling.batch)
+    spare = tiling.register_limit - tiling.registers - 8 * batch - 2 * tiling.pairs
+    return {"batch": batch, "lead": max(1, spare // (2 * maps))}
 
 
 def _style(tiling: Tiling) -> str:

@@ -54,7 +54,7 @@ class Convolution:
     input_pool: int = 1
     output_pool: int = 1
     backward: bool = False
-    normed: bool = False  # a batch norm follows, which needs moments and takes the biases over
+    normed: bool = False  # it gathers moments for a batch norm, which takes the biases over
 
     @classmethod
     def of(cls, layer: Layer, source: Map | None, images: int) -> "Convolution":
@@ -70,7 +70,7 @@ class Convolution:
             source = source.flattened()
         return cls(source, output, kernel, kernel, padding, padding, 1, pool, normed=layer.has_norm)
 
-    def reversed(self) -> "Convolution":
+    def reversed(self, normed: bool = False) -> "Convolution":
         """From the gradient at the output to the gradient at the input."""
         return replace(
             self,
@@ -81,7 +81,7 @@ class Convolution:
             input_pool=self.output_pool,
             output_pool=self.input_pool,
             backward=True,
-            normed=False,
+            normed=normed,
         )
 
     def output_as_input(self) -> "Convolution":
@@ -93,6 +93,11 @@ class Convolution:
     @property
     def biased(self) -> bool:
         return not (self.backward or self.normed)
+
+    @property
+    def constants(self) -> int:
+        """Vectors for each group of its output: biases, or going backward, `ChannelNorm`s."""
+        return 2 * self.biased + 8 * (self.backward and self.normed)
 
     @property
     def height(self) -> int:

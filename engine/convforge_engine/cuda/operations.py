@@ -72,30 +72,36 @@ class Operations:
             "FoldBox": Box(folded, GATHER_THREADS).constants,
         }
         bands = divide_up(image.height, rows)
-        block = Block(GATHER_THREADS, batch.images, bands, VECTOR_BYTES * (2 + vectors))
+        block = Block(GATHER_THREADS, batch.images, bands, VECTOR_BYTES * (3 + vectors))
         return self._kernel("gather", block, structs)
 
     def forward(self, convolution: Convolution, layer: Layer, index: int, training: bool) -> Kernel:
         output = {
             "saves_places": training and layer.pool > 1,
             "measured": training and layer.has_norm,
+            "reads_first": False,
+            "reads_second": False,
         }
         if is_activated_apart(layer, training):
-            layer = replace(layer, activation=None, dropout=0.0)
+            layer = _inert(layer)
         structs = _activation(layer, index, training) | {
             "Output": output,
             "Order": {"first": index == 0},
         }
         return convolution_kernel("forward", self.tiler.for_convolution(convolution), structs)
 
-    def input_gradient(self, convolution: Convolution, source: Layer, bypassed: bool) -> Kernel:
-        output = {"measured": False, "bypassed": bypassed}
-        structs = _gate(source) | {"Output": output, "Order": {"first": False}}
-        tiling = self.tiler.for_convolution(convolution.reversed())
+    def input_gradient(
+        self, convolution: Convolution, source: Layer, bypassed: bool, measures: bool
+    ) -> Kernel:
+        """If it `measures`, it goes on to the output of the source's norm."""
+        structs = _gate(source) | _activation(source if measures else _inert(source), 0, False)
+        reads = {"reads_first": measures or structs["Gate"]["closes"], "reads_second": bypassed}
+        structs |= {"Output": reads | {"measured": measures}, "Order": {"first": False}}
+        tiling = self.tiler.for_convolution(convolution.reversed(normed=measures))
         return convolution_kernel("input_gradient", tiling, structs)
 
-    def weight_gradients(self, tilings: Sequence[GradientTiling]) -> Kernel:
-        return gradient_kernel(tilings, self.target)
+    def weight_gradients(self, tilings: Sequence[GradientTiling], leads: bool) -> Kernel:
+        return gradient_kernel(tilings, self.target, leads)
 
     def activate(self, output: Map, layer: Layer, index: int, training: bool, parts: int) -> Kernel:
         residual = layer.residual is not None
@@ -103,11 +109,23 @@ class Operations:
         structs = _activation(layer, index, training) | {"Norm": norm | {"present": layer.has_norm}}
         return self._over_planes("activate", output, 1 + residual, True, structs)
 
-    def activate_gradient(self, output: Map, layer: Layer, index: int, measures: bool) -> Kernel:
-        norm = {"present": layer.has_norm, "measures": measures}
-        structs = _activation(layer, index, training=True) | {"Norm": norm}
-        backward = measures or not layer.has_norm
-        return self._over_planes("activate_gradient", output, 2, backward, structs)
+    def norm_moments(self, output: Map, layer: Layer) -> Kernel:
+        norm = {"present": True, "measures": True, "parts": 0}
+        structs = _activation(layer, 0, training=True) | {"Norm": norm}
+        return self._over_planes("activate_gradient", output, 2, True, structs)
+
+    def activate_gradient(
+        self, output: Map, layer: Layer, index: int, measurer: Kernel | None
+    ) -> Kernel:
+        """`measurer` has gathered the moments for the layer's norm."""
+        begun = measurer is not None and measurer.name == "input_gradient"
+        norm = {
+            "present": layer.has_norm,
+            "measures": False,
+            "parts": measurer.workers if measurer else 0,
+        }
+        structs = _activation(_inert(layer) if begun else layer, index, True) | {"Norm": norm}
+        return self._over_planes("activate_gradient", output, 2, begun or not measurer, structs)
 
     def global_pool(self, source: Map, layer: Layer, backward: bool) -> Kernel:
         lanes = 1 << min(5, (source.height * source.width // 8).bit_length())
@@ -168,6 +186,10 @@ class Operations:
 
     def _kernel(self, name: str, block: Block, structs: Structs) -> Kernel:
         return Kernel.specialise(name, self.target, block, structs)
+
+
+def _inert(layer: Layer) -> Layer:
+    return replace(layer, activation=None, dropout=0.0)
 
 
 def _activation(layer: Layer, index: int, training: bool) -> Structs:

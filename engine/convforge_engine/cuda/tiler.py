@@ -8,7 +8,7 @@ from typing import NamedTuple, TypeVar
 
 import numpy as np
 
-from convforge_engine.cuda.balance import LAYERS_A_LAUNCH, side_by_side
+from convforge_engine.cuda.balance import in_waves
 from convforge_engine.cuda.cache import Cache
 from convforge_engine.cuda.candidates import candidates_for
 from convforge_engine.cuda.cost import estimate
@@ -24,6 +24,7 @@ from convforge_engine.cuda.warpgroup_tiles import (
 T = TypeVar("T", bound=Tiling)
 
 LAUNCH_NANOSECONDS = 500  # from one kernel's end until the next goes on
+LAYERS_A_LAUNCH = 5  # more would be slow to compile
 WARPGROUP_FLOP = 2e9  # below this, the few large blocks of warpgroups cannot fill the GPU
 LAUNCH_FLOP = 8e9
 LARGE_WARP_SLOWNESS = 1.4  # against the estimates of cost.py, which is fitted to small layers
@@ -64,7 +65,7 @@ class Tiler:
         }
         if not self.worth_a_launch(pipelined.values()):
             pipelined = {}
-        launches = side_by_side(pipelined)
+        launches = [{key: tiling} for key, tiling in in_waves(pipelined).items()]
         if others := [key for key in convolutions if key not in pipelined]:
             keys = iter(others)
             for launch in self.share_out([convolutions[key] for key in others]):

@@ -215,12 +215,12 @@ class ConvolutionTiling(Tiling):
         return 8 * divide_up(self.patch.vectors * self.patch_slots, 8)
 
     @cached_property
-    def biases_start(self) -> Count:
+    def constants_start(self) -> Count:
         return self.weights_start + self.weight_vectors * self.weight_slots
 
     @property
     def moments_start(self) -> Count:
-        return self.biases_start + 2 * self.block_groups
+        return self.constants_start + self.convolution.constants * self.block_groups
 
     @property
     def moment_vectors(self) -> Count:

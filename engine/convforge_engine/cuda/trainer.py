@@ -122,7 +122,7 @@ def _recipe(spec: TrainingSpec) -> np.ndarray:
     """Laid out as `Recipe` in kernels/types.cuh."""
     optimizer = spec.optimizer
     packed = struct.pack(
-        "8f3i",
+        "8f4i",
         optimizer.momentum,
         optimizer.beta2,
         optimizer.weight_decay,
@@ -134,5 +134,6 @@ def _recipe(spec: TrainingSpec) -> np.ndarray:
         optimizer.nesterov,
         spec.augment.shift,
         spec.augment.flip,
+        spec.augment.cutout,
     )
     return np.frombuffer(packed, np.uint8)

@@ -30,7 +30,11 @@ class TrainingPlan(Plan):
         trained = {index: self.convolutions[index] for index in self._trained}
         launches = operations.tiler.for_weight_gradients(trained)
         # Planned first, since they take longest to compile.
-        weight_gradients = list(self._prepared(map(self._weight_gradients, launches)))
+        weight_gradients = list(
+            self._prepared(
+                self._weight_gradients(each, leads=each is launches[0]) for each in launches
+            )
+        )
         self.step += self._prepared(self._forward_pass())
         self.step += self._prepared(
             self._backward_pass(classified=self.step[-1].label == "classify")
@@ -41,47 +45,76 @@ class TrainingPlan(Plan):
     def _trained(self) -> range:
         return range(self.network.first_trained, self.last + 1)
 
+    def is_measured_early(self, index: int) -> bool:
+        """Whether the next layer's input gradient gathers the moments for this one's norm.
+
+        It has to see the same channels, and no residual may need the gradient at the output.
+        """
+        layer = self.network.layers[index]
+        same_map = self.convolutions[index + 1].input == self.convolutions[index].output
+        is_last = index + 1 == self.last
+        return (
+            layer.has_norm
+            and same_map
+            and not (layer.global_pool or is_last)
+            and layer.residual is None
+        )
+
     def _backward_pass(self, classified: bool) -> Iterator[Launch]:
+        latest = None
         for index in reversed(self._trained):
-            layer = self.network.layers[index]
+            layer, output = self.network.layers[index], self.convolutions[index].output
             if layer.global_pool:
-                kernel = self.operations.global_pool(self.convolutions[index].output, layer, True)
+                kernel = self.operations.global_pool(output, layer, backward=True)
                 maps = self._map("output", index), self._pooled("gradient", index)
                 yield Launch.of("global pool gradient", kernel, *maps, self._upstream(index))
+            if layer.has_norm and not self.is_measured_early(index):
+                kernel = self.operations.norm_moments(output, layer)
+                yield (latest := self._through_activation("norm moments", kernel, index, None))
             if is_activated_apart(layer, training=True):
-                yield from self._activate_gradient(index)
+                measurer = latest.kernel if latest and layer.has_norm else None
+                kernel = self.operations.activate_gradient(output, layer, index, measurer)
+                found = self._norm_gradients(index) if layer.has_norm else None
+                yield self._through_activation("activate gradient", kernel, index, found)
             if index > self._trained.start and not (classified and index == self.last):
-                yield self._input_gradient(index)
+                yield (latest := self._input_gradient(index))
 
-    def _activate_gradient(self, index: int) -> Iterator[Launch]:
-        layer, output = self.network.layers[index], self.convolutions[index].output
-        norm_gradients = None
-        if layer.has_norm:
-            norm_gradients, channels = self._reserve_partials(16 * output.groups), 8 * output.groups
-            biases, first = self.layout.biases_start(index), norm_gradients.offset // 4
-            self._add_segment(Segment(biases, channels, first), self.optimizer.bias_share)
-            scales = Segment(biases + channels, channels, first + channels)
-            self._add_segment(scales, self.optimizer.adamw_share)
-        for measures in (True, False) if layer.has_norm else (False,):
-            kernel = self.operations.activate_gradient(output, layer, index, measures)
-            inputs = "step", self._upstream(index), self._map("raw", index), self._norms(index)
-            outputs = self._moments(kernel, index), norm_gradients, self._map("gradient", index)
-            label = f"{layer.name} {'norm' if measures else 'activate'} gradient"
-            yield Launch.of(label, kernel, *inputs, *outputs)
+    def _through_activation(
+        self, label: str, kernel: Kernel, index: int, norm_gradients: Pointer | None
+    ) -> Launch:
+        inputs = "step", self._upstream(index), self._map("raw", index), self._norms(index)
+        outputs = self._moments(kernel, index), norm_gradients, self._map("gradient", index)
+        return Launch.of(f"{self.network.layers[index].name} {label}", kernel, *inputs, *outputs)
+
+    def _norm_gradients(self, index: int) -> Pointer:
+        """Room for those of the biases and of the scales."""
+        channels = 8 * self.convolutions[index].output.groups
+        gradients, biases = self._reserve_partials(2 * channels), self.layout.biases_start(index)
+        first = gradients.offset // 4
+        self._add_segment(Segment(biases, channels, first), self.optimizer.bias_share)
+        scales = Segment(biases + channels, channels, first + channels)
+        self._add_segment(scales, self.optimizer.adamw_share)
+        return gradients
 
     def _input_gradient(self, index: int) -> Launch:
-        layers = self.network.layers
-        adder = next((i for i, each in enumerate(layers) if each.residual == index - 1), None)
+        layers, source = self.network.layers, index - 1
+        adder = next((i for i, each in enumerate(layers) if each.residual == source), None)
         bypass = None if adder is None else self._upstream(adder)
+        measures = self.is_measured_early(source)
         kernel = self.operations.input_gradient(
-            self.convolutions[index], layers[index - 1], bool(bypass)
+            self.convolutions[index], layers[source], bool(bypass), measures
         )
         inputs = self._map("gradient", index), self._places(index), self._weights(index)
-        outputs = self._input(index), bypass, self._input_gradient_buffer(index)
-        label = f"{layers[index].name} input gradient"
-        return Launch.of(label, kernel, *inputs, *outputs, *self._team_buffers(kernel))
+        beside = (
+            self._map("raw", source) if measures else self._input(index),
+            bypass,
+            self._norms(source),
+        )
+        outputs = self._input_gradient_buffer(index), self._moments(kernel, source)
+        label, scratch = f"{layers[index].name} input gradient", self._team_buffers(kernel)
+        return Launch.of(label, kernel, *inputs, *beside, *outputs, *scratch)
 
-    def _weight_gradients(self, tilings: dict[int, GradientTiling]) -> Launch:
+    def _weight_gradients(self, tilings: dict[int, GradientTiling], leads: bool) -> Launch:
         # Blocks start in order, so those that have to take turns in their share go last.
         order = sorted(tilings, key=lambda i: tilings[i].slices > tilings[i].target.multiprocessors)
         arguments: list[str | Pointer | None] = []
@@ -105,7 +138,7 @@ class TrainingPlan(Plan):
                     own.first + weights, size - weights, first + weights, size, workers
                 )
                 self._add_segment(biases, self.optimizer.bias_share)
-        kernel = self.operations.weight_gradients([tilings[index] for index in order])
+        kernel = self.operations.weight_gradients([tilings[index] for index in order], leads)
         return Launch.of(f"weight gradients {order}", kernel, *arguments)
 
     def _reserve_partials(self, floats: int) -> Pointer:

@@ -135,7 +135,8 @@ class WarpgroupConvolutionTiling(Pipelined, ConvolutionTiling):
 
     @cached_property
     def _room(self) -> Count:
-        return self.room_vectors - 8 - 2 * self.block_groups - self.moment_vectors
+        constants = self.convolution.constants * self.block_groups
+        return self.room_vectors - 8 - constants - self.moment_vectors
 
     @cached_property
     def all_weights(self) -> Count:

@@ -189,7 +189,8 @@ class StepCheck:
             expected = operations.global_pool_gradient(layer.global_pool, maps, incoming)
             assert_close(upstream, expected, "global pool gradient")
         expected = upstream * self.dropout(index)
-        expected = activation_gradient(layer.activation, self.normed(index), expected)
+        if not self.plan.is_measured_early(index):
+            expected = activation_gradient(layer.activation, self.normed(index), expected)
         if layer.has_norm:
             statistics = self.statistics[index]
             standard = norm.standardised(self.at_output("raw", index), statistics)
@@ -231,7 +232,8 @@ class StepCheck:
         places = self.places(index) if layer.pool > 1 else None
         gradient = operations.unpool(gradient, places, layer.pool)
         expected = operations.weight_gradient(layer, operations.Patches(layer, inputs), gradient)
-        assert_close(layer.weights(flat_gradient), expected, f"{layer.name} weight gradient", 0)
+        found, share = layer.weights(flat_gradient), sum_error(gradient.size // layer.filters)
+        assert_close(found, expected, f"{layer.name} weight gradient", 0, share)
         if not layer.has_norm:
             expected = gradient.sum(axis=(0, 1, 2, 3))
             assert_close(layer.biases(flat_gradient), expected, f"{layer.name} bias gradient", 0)
@@ -246,6 +248,9 @@ class StepCheck:
             expected, share = expected + self.upstream(adder), 2 * HALF_ROUNDING
         if not self.is_apart(index):
             expected = expected / (1 - source.dropout) * ((outputs > 0) | (source.pool > 1))
+        elif self.plan.is_measured_early(index):
+            expected = activation_gradient(source.activation, self.normed(index), expected)
+            share += self.activation_error(source) + 2 * HALF_ROUNDING
         pools = source.global_pool
         found = self.at_global_pool("gradient", index) if pools else self.upstream(index)
         assert_close(found, expected, f"gradient at the output of {source.name}", share=share)

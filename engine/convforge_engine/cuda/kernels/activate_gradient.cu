@@ -1,8 +1,9 @@
 // Takes a gradient back through activate.cu, to the pooled result of the convolution.
 //
-// A batch norm takes two launches. The first, with Norm::measures, gathers the gradients of each
-// channel's bias and scale. The second takes out of the gradient what it shares with those two,
-// and each group's first worker leaves them for update.cu.
+// A batch norm first needs moments, which give the gradients of each channel's bias and scale.
+// They come from input_gradient.cu, which has then done the activation's part too, or else from a
+// launch of this kernel with Norm::measures. The norm takes out of the gradient what it shares
+// with those two, and each group's first worker leaves them for update.cu.
 #include <activation.cuh>
 #include <ordering.cuh>
 #include <planes.cuh>
@@ -17,9 +18,10 @@ struct NormGradients {
 // Leaves in `extras` what each channel's gradient gains: x times the raw value, plus y.
 __device__ inline void find_corrections(NormScratch& scratch, const Reader& reader, ChannelNorm norm,
                                         const Moments* moments, NormGradients& gradients) {
-  const auto [bias, scale] =
-      table_total<Planes::workers>(moments + reader.group * Planes::workers, scratch.totals);
+  const auto [bias, products] =
+      table_total<Norm::parts>(moments + reader.group * Norm::parts, scratch.totals);
   if (thread_index() >= 8) return;
+  const float scale = (products - norm.mean * bias) * norm.inverse_deviation;
   const float share = -norm.gain * (1.f / Reader::PIXELS);
   const float slope = share * scale * norm.inverse_deviation;
   scratch.extras[thread_index()] = {slope, share * bias - slope * norm.mean};
@@ -66,8 +68,8 @@ extern "C" __global__ void __launch_bounds__(Block::threads, Block::sharing)
     if constexpr (!Norm::measures) gradient[index] = channels.rounded();
   });
   if constexpr (Norm::measures) {
-    const auto [plain, weighted] = block_total(sums, scratch.totals);
-    float2* part = reinterpret_cast<float2*>(moments + reader.group * Planes::workers + reader.worker);
-    if (leads) part[thread_index()] = {plain, (weighted - own.mean * plain) * own.inverse_deviation};
+    const float2 totals = block_total(sums, scratch.totals);
+    Moments* part = moments + reader.group * Planes::workers + reader.worker;
+    if (leads) reinterpret_cast<float2*>(part)[thread_index()] = totals;
   }
 }

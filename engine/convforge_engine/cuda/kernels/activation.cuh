@@ -26,7 +26,7 @@ __device__ inline float through_activation(float gradient, float x) {
     const float steepness = x * (0.5f * GELU_LINEAR + 1.5f * GELU_CUBIC * x * x);
     return gradient * (steepness * (1.f - tangent * tangent) + (0.5f * tangent + 0.5f));
   }
-  return x > 0.f ? gradient : 0.f;
+  return !Activation::relu || x > 0.f ? gradient : 0.f;
 }
 
 // Dropout follows dense layers only, where a pixel is an image.

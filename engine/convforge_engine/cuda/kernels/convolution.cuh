@@ -58,10 +58,11 @@ struct Operands {
   const Vector* input;
   const Places* places;  // going backward
   const Vector* weights;
-  const Vector* biases;  // going forward
+  const Vector* constants;  // for each output channel: its bias or, going backward, ChannelNorm
   Moments* moments;      // for a batch norm
   Sums* parts;           // for a team of blocks
   unsigned* arrivals;
+  const HalfPair* beside[2];  // maps shaped like the output, for `finish`
 };
 
 using InputLoader = PatchLoader<Cells, Input, InputPatch, InputBox>;
@@ -87,15 +88,14 @@ __device__ inline void fetch_weights(const Operands& operands, WarpRole role, in
                     Filter::backward ? role.block_group : chunk_group(role, chunk));
 }
 
-__device__ inline void fetch_biases(const Operands& operands, WarpRole role) {
-  if constexpr (Filter::biased) {
-    start_bias_copy(shared_memory + Staged::biases_start, operands.biases, role.block_group,
-                    role.block_rank == 0);
-  }
+__device__ inline void fetch_constants(const Operands& operands, WarpRole role) {
+  start_constant_copy<TILE_CHANNELS / 8, Staged::constants, Staged::threads>(
+      shared_memory + Staged::constants_start, operands.constants, role.block_group,
+      Output::groups * (role.block_rank == 0));
 }
 
 __device__ inline void start_from_biases(Window (&sums)[UNITS], WarpRole role) {
-  const float* biases = reinterpret_cast<const float*>(shared_memory + Staged::biases_start);
+  const float* biases = reinterpret_cast<const float*>(shared_memory + Staged::constants_start);
   const int channel = 8 * role.first_group + (Warp::by_pixel ? role.lane % 4 * 2 : role.lane / 4);
   constexpr int NEXT = Warp::by_pixel;
 #pragma unroll
@@ -117,6 +117,7 @@ __device__ inline Sums& sums_at(Window (&sums)[UNITS], int channel_tile, int cel
 struct Destination {
   int image;
   int group;
+  int staged_group;  // within the block
   int pair;         // the index of a HalfPair in the output, for the first group
   int live_halves;  // how many of the groups exist
 
@@ -124,28 +125,57 @@ struct Destination {
   __device__ int distance(int half) const { return half * 4 * Output::height * Output::width; }
 };
 
-__device__ inline Destination destination(WarpRole role, int tile, unsigned unit) {
-  const unsigned cell =
-      role.first_cell + unit / CELL_WINDOWS % Warp::cell_tiles * 8 + role.lane / 4;
-  const Pixel corner = tile_corner<Cells>(tile);
-  const Pixel position = cell_position<Cells>(cell);
-  const Pixel pixel = {corner.image + position.image,
-                       corner.row / Output::pool + position.row * CELL_WINDOWS,
-                       corner.column / Output::pool + position.column};
-  const int group = role.block_group + role.first_group;
-  const int cell_pair = 4 * map_index<Output>(pixel, group) + static_cast<int>(role.lane % 4);
+// A lane's cell in one of its warp's tiles of cells, which many units share.
+class OwnCell {
+ public:
+  OwnCell() = default;
 
-  const int rows = unit % CELL_WINDOWS;
-  const int groups = unit / TILE_UNITS * 2;
-  const bool live =
-      (Cells::count == CELL_ROOM || cell < Cells::count) &&
-      (!Cells::overhang || map_holds<Output>({pixel.image, pixel.row + rows, pixel.column}, 0));
-  const int halves = 8 * Output::groups % TILE_CHANNELS == 0 ? 2 : Output::groups - group - groups;
-  return {pixel.image, group + groups, cell_pair + 4 * map_index<Output>({0, rows, 0}, groups),
-          live ? halves : 0};
-}
+  __device__ OwnCell(const WarpRole& role, int tile, unsigned cell_tile) {
+    const unsigned cell = role.first_cell + 8 * cell_tile + role.lane / 4;
+    const Pixel corner = tile_corner<Cells>(tile);
+    const Pixel position = cell_position<Cells>(cell);
+    const Pixel pixel = {corner.image + position.image,
+                         corner.row / Output::pool + position.row * CELL_WINDOWS,
+                         corner.column / Output::pool + position.column};
+    const int group = role.block_group + role.first_group;
+    const int pair = 4 * map_index<Output>(pixel, group) + static_cast<int>(role.lane % 4);
+    first = {pixel.image, group, static_cast<int>(role.first_group), pair, Output::groups - group};
+    const bool live = (Cells::count == CELL_ROOM || cell < Cells::count) &&
+                      (!Cells::overhang || map_holds<Output>(pixel, 0));
+    live_rows = !live ? 0 : Cells::overhang ? Output::height - pixel.row : CELL_WINDOWS;
+  }
 
-// Stores units, and gathers their moments if a batch norm follows. finish(window, destination,
+  __device__ static unsigned tile_of(unsigned unit) { return unit / CELL_WINDOWS % Warp::cell_tiles; }
+
+  __device__ Destination destination(unsigned unit) const {
+    const int rows = unit % CELL_WINDOWS;
+    const int groups = unit / TILE_UNITS * 2;
+    const int halves = 8 * Output::groups % TILE_CHANNELS == 0 ? 2 : first.live_halves - groups;
+    return {first.image, first.group + groups, first.staged_group + groups,
+            first.pair + 4 * map_index<Output>({0, rows, 0}, groups), rows < live_rows ? halves : 0};
+  }
+
+ private:
+  Destination first;
+  int live_rows;
+};
+
+// What the maps that are Output::reads_first and Output::reads_second hold at a Destination.
+// Plain loads keep their place among the stores; the compiler would put off read-only ones.
+struct Beside {
+  HalfPair first[2];
+  HalfPair second[2];
+
+  __device__ static Beside at(const Operands& operands, const Destination& to) {
+    const auto read = [&](bool wanted, int map, int half) {
+      return wanted && to.holds(half) ? (operands.beside[map] + to.pair)[to.distance(half)] : 0;
+    };
+    return {{read(Output::reads_first, 0, 0), read(Output::reads_first, 0, 1)},
+            {read(Output::reads_second, 1, 0), read(Output::reads_second, 1, 1)}};
+  }
+};
+
+// Stores units, and gathers their moments for a batch norm. finish(window, destination, beside,
 // results) gives a unit's HalfPair for each of its two groups.
 template <class Finish>
 class Storer {
@@ -156,13 +186,14 @@ class Storer {
   }
 
   // In a warp without a team, units come in order.
-  __device__ void store(const Window& window, unsigned unit, const Destination& to) {
+  __device__ void store(const Window& window, unsigned unit, const Destination& to, const Beside& beside) {
     HalfPair results[2];
-    finish(window, to, results);
+    finish(window, to, beside, results);
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       if (to.holds(half)) (output + to.pair)[to.distance(half)] = results[half];
-      if constexpr (Output::measured) tally.add(half, to.holds(half) ? results[half] : 0);
+      const HalfPair counted = to.holds(half) ? results[half] : 0;
+      if constexpr (Output::measured) tally.add(half, counted, Filter::backward ? beside.first[half] : counted);
     }
     if (Output::measured && (Warps::depth > 1 || (unit + 1) % TILE_UNITS == 0)) {
       tally.fold(unit / TILE_UNITS);

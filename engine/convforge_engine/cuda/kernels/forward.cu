@@ -44,7 +44,7 @@ extern "C" __global__ void __launch_bounds__(Block::threads, Block::sharing)
             unsigned* arrivals) {
   const Dropout dropout(step);
   const Operands operands = {input, nullptr, weights, biases, moments, parts, arrivals};
-  convolve(operands, output, [&](const Window& window, const Destination& to, HalfPair* results) {
+  convolve(operands, output, [&](const Window& window, const Destination& to, Beside, HalfPair* results) {
     float pooled[4];
 #pragma unroll
     for (int i = 0; i < 4; ++i) {

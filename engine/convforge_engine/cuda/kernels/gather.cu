@@ -43,11 +43,17 @@ __device__ inline Pick pick(const Step& step, const Recipe& recipe, unsigned slo
   return {position, {offset, offset, Views::flip && slot % 2 == 1, 1.f, 0.f}};
 }
 
+__device__ inline bool within(int position, int start, unsigned length) {
+  return static_cast<unsigned>(position - start) < length;
+}
+
 __device__ inline void prepare_rows(Shared& shared, const unsigned char* images,
                                     const Channel (&channels)[Image::channels]) {
   const auto [index, change] = shared.pick;
   const unsigned char* image =
       images + 1ull * index * Image::height * Image::width * Image::channels;
+  const int hole_top = static_cast<int>(change.hole_row * Image::height) - change.hole_side / 2;
+  const int hole_left = static_cast<int>(change.hole_column * Image::width) - change.hole_side / 2;
   const Walk<RowBox> walk;
   unsigned char pixels[Walk<RowBox>::TURNS][Image::channels];
   walk.each([&](int turn, Point step) {
@@ -63,7 +69,10 @@ __device__ inline void prepare_rows(Shared& shared, const unsigned char* images,
   });
   walk.each([&](int turn, Point step) {
     const int column = walk.own.d + step.d;
-    const bool inside = static_cast<unsigned>(column - Fold::padding) < Image::width;
+    const int row = blockIdx.y * RowBox::size_c + walk.own.c + step.c;
+    const bool hidden = within(row, hole_top, change.hole_side) &&
+                        within(column - Fold::padding, hole_left, change.hole_side);
+    const bool inside = within(column - Fold::padding, 0, Image::width) && !hidden;
     unsigned short* to =
         shared.values + (walk.own.c + step.c) * ROW_VALUES + column * Image::channels;
 #pragma unroll

@@ -3,9 +3,18 @@
 #pragma once
 #include <hardware.cuh>
 
-// For each channel of a group, two sums side by side: such as of its values and of their squares.
+// For each channel of a group, two sums side by side: of the raw values and of their squares, or
+// going backward, of the gradients at the norm's output and of their products with the raw values.
 struct Moments {
   Sums quads[4];
+};
+
+// What a batch norm did to a channel in the forward pass: it gave value * gain + shift.
+struct alignas(16) ChannelNorm {
+  float gain;
+  float shift;
+  float mean;
+  float inverse_deviation;
 };
 
 // Adds `values` across the lanes that differ only in their top bits, and deals the totals out:
@@ -41,13 +50,14 @@ class Tally {
     }
   }
 
-  // Two channels of one pixel, in the first or second group of a tile.
-  __device__ void add(int half, HalfPair pair) {
+  // Two channels of one pixel, in the first or second group of a tile: adds up the values, and
+  // their products with the factors.
+  __device__ void add(int half, HalfPair values, HalfPair factors) {
 #pragma unroll
     for (int channel = 0; channel < 2; ++channel) {
-      const float value = from_half(pair >> 16 * channel);
+      const float value = from_half(values >> 16 * channel);
       sums[4 * half + 2 * channel] += value;
-      sums[4 * half + 2 * channel + 1] += value * value;
+      sums[4 * half + 2 * channel + 1] += value * from_half(factors >> 16 * channel);
     }
   }
 

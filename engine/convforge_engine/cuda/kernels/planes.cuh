@@ -6,14 +6,6 @@
 #include <channels.cuh>
 #include <moments.cuh>
 
-// What a batch norm did to a channel in the forward pass: it gave value * gain + shift.
-struct alignas(16) ChannelNorm {
-  float gain;
-  float shift;
-  float mean;
-  float inverse_deviation;
-};
-
 struct NormScratch {
   ChannelNorm channels[8];
   float2 extras[8];

@@ -41,6 +41,9 @@ struct Changes {
   bool mirrored;
   float gain;
   float lift;
+  float hole_row;
+  float hole_column;
+  int hole_side;
 };
 
 __device__ inline Changes augmentation(const Recipe& recipe, const Step& step, unsigned slot,
@@ -51,7 +54,7 @@ __device__ inline Changes augmentation(const Recipe& recipe, const Step& step, u
   return {rows - recipe.shift, columns - recipe.shift,
           recipe.flip && (draw(0, index) ^ step.flip_turn) % 2 == 1,
           1.f + recipe.contrast * (2.f * uniform(bits, 0) - 1.f),
-          recipe.brightness * (2.f * uniform(bits, 1) - 1.f)};
+          recipe.brightness * (2.f * uniform(bits, 1) - 1.f), uniform(bits, 2), uniform(bits, 3), recipe.cutout};
 }
 
 __device__ inline unsigned dropout_key(unsigned noise_key, int layer_index) {

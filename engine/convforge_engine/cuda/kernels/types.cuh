@@ -69,6 +69,7 @@ struct Recipe {
   int nesterov;
   int shift;
   int flip;
+  int cutout;
 };
 
 __device__ constexpr int divide_up(int total, int part) {

@@ -95,7 +95,7 @@ __device__ inline void finish_tile(Window (&sums)[UNITS], WarpRole role, int til
       if (!last_to_arrive<Depth::blocks>(window, role.block_rank, parts, operands.arrivals + unit))
         return;
     }
-    storer.store(window, turn * Warps::depth + role.rank, destinations[turn]);
+    storer.store(window, turn * Warps::depth + role.rank, destinations[turn], Beside::at(operands, destinations[turn]));
   });
 }
 
@@ -118,7 +118,7 @@ __device__ inline void convolve(const Operands& operands, HalfPair* output, Fini
     follow_earlier_kernels();
   }
   fetch_weights(operands, role, 0, 0);
-  fetch_biases(operands, role);
+  fetch_constants(operands, role);
   if constexpr (!Order::first) {
     follow_earlier_kernels();
     loader.fetch(patch_at(0));
@@ -131,7 +131,8 @@ __device__ inline void convolve(const Operands& operands, HalfPair* output, Fini
     Destination destinations[TURNS];
 #pragma unroll
     for (int turn = 0; turn < TURNS; ++turn) {
-      destinations[turn] = destination(role, tile, turn * Warps::depth + role.rank);
+      const unsigned unit = turn * Warps::depth + role.rank;
+      destinations[turn] = OwnCell(role, tile, OwnCell::tile_of(unit)).destination(unit);
       if (turn == 0) compute_now(destinations[turn].pair);  // while the loads are under way
     }
     Window sums[UNITS];

@@ -74,7 +74,7 @@ __device__ inline void load_tiles(Pipeline<Ring>& pipeline, const Operands& oper
   const WarpRole role;
   InputLoader loader(operands.input, operands.places);
   if constexpr (Order::first) follow_earlier_kernels();  // the update, which writes the weights
-  fetch_biases(operands, role);
+  fetch_constants(operands, role);
 #pragma unroll 1
   for (int tile = role.worker; tile < Cells::tiles; tile += Cells::workers) {
 #pragma unroll 1
@@ -91,6 +91,44 @@ __device__ inline void load_tiles(Pipeline<Ring>& pipeline, const Operands& oper
   }
 }
 
+// A warp's outputs in one tile. What lies beside a unit is asked for Warp::lead units early, as far
+// as the registers allow, and for the first of them before the products.
+class Outputs {
+ public:
+  __device__ Outputs(const WarpRole& role, int tile, const Operands& operands) : operands(operands) {
+#pragma unroll
+    for (int i = 0; i < Warp::cell_tiles; ++i) {
+      cells[i] = OwnCell(role, tile, i);
+    }
+#pragma unroll
+    for (int unit = 0; unit < Warp::lead; ++unit) {
+      fetch(unit);
+    }
+  }
+
+  template <class Finish>
+  __device__ void store(const Window (&sums)[UNITS], Storer<Finish>& storer) {
+#pragma unroll
+    for (int unit = 0; unit < UNITS; ++unit) {
+      storer.store(sums[unit], unit, destination(unit), beside[unit]);
+      fetch(unit + Warp::lead);
+    }
+  }
+
+ private:
+  __device__ Destination destination(int unit) const {
+    return cells[OwnCell::tile_of(unit)].destination(unit);
+  }
+
+  __device__ void fetch(int unit) {
+    if (unit < UNITS) beside[unit] = Beside::at(operands, destination(unit));
+  }
+
+  const Operands& operands;
+  OwnCell cells[Warp::cell_tiles];
+  Beside beside[UNITS];
+};
+
 template <class Finish>
 __device__ inline void multiply_tiles(Pipeline<Ring>& pipeline, const Operands& operands,
                                       HalfPair* output, Finish finish) {
@@ -102,6 +140,7 @@ __device__ inline void multiply_tiles(Pipeline<Ring>& pipeline, const Operands& 
   if constexpr (Filter::biased) pipeline.wait_for_next();
 #pragma unroll 1
   for (int tile = role.worker; tile < Cells::tiles; tile += Cells::workers) {
+    Outputs outputs(role, tile, operands);
     Window sums[UNITS];
     start_from_biases(sums, role);
     settle(sums);
@@ -112,10 +151,7 @@ __device__ inline void multiply_tiles(Pipeline<Ring>& pipeline, const Operands& 
       });
     }
     settle(sums);
-#pragma unroll
-    for (int unit = 0; unit < UNITS; ++unit) {
-      storer.store(sums[unit], unit, destination(role, tile, unit));
-    }
+    outputs.store(sums, storer);
   }
   storer.store_moments(operands.moments);
 }

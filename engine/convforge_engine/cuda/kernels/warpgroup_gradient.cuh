@@ -3,6 +3,10 @@
 // A warp's 16 rows are the channels of a pair of items, and come from the input patch through
 // registers. The columns are all the block's filters. The tensor cores read their gradients from
 // shared memory themselves, so in this patch the cells lie side by side, with zeros after the last.
+//
+// Each layer is a launch of its own, since several in one would be slow to compile. They still
+// run side by side: only the one that leads waits at its start. The others wait at their end, so
+// that in ordering.cuh all count as one.
 #pragma once
 #include <gradient.cuh>
 #include <pipeline.cuh>
@@ -33,6 +37,8 @@ class WeightGradient {
  public:
   __device__ void run(const Buffers& buffers) {
     clear_spare_cells();
+    Layer::leads ? wait_for_earlier_kernels() : forget_cached_memory();
+    let_next_kernel_start();
     pipeline.run([&] { load_tiles(buffers); }, [&] { multiply_tiles(buffers.partials); });
   }
 
@@ -48,7 +54,6 @@ class WeightGradient {
 
   __device__ void load_tiles(const Buffers& buffers) {
     auto loaders = Own::loaders(buffers);
-    wait_for_earlier_kernels();
 #pragma unroll 1
     for (int tile = block.worker; tile < Cells::tiles; tile += Cells::workers) {
       block.aim(loaders, tile);
@@ -65,7 +70,6 @@ class WeightGradient {
     settle(totals);
     Sums biases{};  // warp w has those of tile w
     const bool sums_biases = block.sums_biases && warp < Warp::filter_tiles;
-    wait_for_earlier_kernels();
 #pragma unroll 1
     for (int tile = block.worker; tile < Cells::tiles; tile += Cells::workers) {
       pipeline.use_next([&](int stage) {
@@ -76,7 +80,6 @@ class WeightGradient {
         }
       });
     }
-    let_next_kernel_start();
     settle(totals);
     store(partials, totals);
 #pragma unroll
@@ -84,6 +87,7 @@ class WeightGradient {
       if (!sums_biases || lane % 4 != 0 || !block.has_filters(2 * warp + half)) continue;
       block.biases(partials, 2 * warp + half)[lane / 4] = biases.values[2 * half];
     }
+    if (!Layer::leads && blockIdx.x == 0 && warp == 0) wait_for_earlier_kernels();
   }
 
   // One left operand: a pixel of 16 cells, for a pair of items.

@@ -30,11 +30,16 @@ __device__ inline void start_weight_copy(Vector* staged, const Vector* weights, 
   });
 }
 
-// Through shared memory because thousands of warps asking L2 for one line would queue there.
-__device__ inline void start_bias_copy(Vector* staged, const Vector* biases, int filter_group,
-                                       bool wanted) {
-  const int own = thread_index();
-  if (own >= 2 * WeightBox::size_a) return;
-  const int index = 2 * filter_group + own;
-  start_copy<false>(staged + own, biases + index, wanted && index < 2 * Weights::filter_groups);
+// Copies SIZE Vectors of constants, such as biases, for each of GROUPS groups of channels. They go
+// through shared memory because thousands of warps asking L2 for one line would queue there.
+template <int GROUPS, int SIZE, int THREADS>
+__device__ inline void start_constant_copy(Vector* staged, const Vector* constants, int first_group,
+                                           int live_groups) {
+#pragma unroll
+  for (int first = 0; first < GROUPS * SIZE; first += THREADS) {
+    const int own = first + thread_index();
+    if (own >= GROUPS * SIZE) break;
+    const int index = SIZE * first_group + own;
+    start_copy<false>(staged + own, constants + index, index < SIZE * live_groups);
+  }
 }
