@@ -13,6 +13,7 @@ from convforge_server.records import LOCAL_ADMIN, Caller
 from convforge_server.store.tokens import TRUSTED_SECONDS, Tokens
 
 PUBLIC_PATHS = frozenset({"/", "/docs", "/openapi.json", "/health"})
+DASHBOARD_FILES = "/web/"
 PROXY_HEADERS = ("forwarded", "x-forwarded-for", "x-forwarded-host", "x-real-ip", "via")
 HOW = (
     "Set CONVFORGE_TOKEN, or send the header Authorization: Bearer TOKEN. The server's operator "
@@ -34,7 +35,7 @@ class Access:
         # A browser sends no token by itself, so another site's page cannot borrow one.
         if not has_token and not self._tokens_required:
             _refuse_other_sites(headers)
-        if scope["path"] in PUBLIC_PATHS:
+        if scope["path"] in PUBLIC_PATHS or scope["path"].startswith(DASHBOARD_FILES):
             return None
         if has_token:
             return await self._holder(secret.strip())

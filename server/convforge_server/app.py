@@ -8,9 +8,10 @@ from convforge_server import VERSION
 from convforge_server.access import PUBLIC_PATHS, Access
 from convforge_server.guard import Guard
 from convforge_server.metrics import Metrics
+from convforge_server.pictures import Pictures
 from convforge_server.predictions import Predictors
 from convforge_server.problems import Problem, documented, handle_problems
-from convforge_server.routes import datasets, jobs, presets, system, trained
+from convforge_server.routes import dashboard, datasets, jobs, pictures, presets, sweeps, system, trained
 from convforge_server.services import Services
 from convforge_server.streams import Streams
 
@@ -41,11 +42,12 @@ def create_app(services: Services, streams: Streams, access: Access) -> FastAPI:
     app.state.services = services
     app.state.streams = streams
     app.state.predictors = Predictors(services)
+    app.state.pictures = Pictures(services.arrays)
     app.state.access = access
     app.state.metrics = Metrics(services)
     app.add_middleware(Guard, access=access, upload_bytes=services.settings.limits.upload_bytes)
     app.add_middleware(app.state.metrics.timed)
     handle_problems(app)
-    for routes in (jobs, trained, datasets, presets, system):
+    for routes in (jobs, sweeps, trained, datasets, pictures, presets, system, dashboard):
         app.include_router(routes.router)
     return app

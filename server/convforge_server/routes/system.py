@@ -8,7 +8,7 @@ from typing import Literal
 import sqlalchemy as sa
 from anyio import to_thread
 from fastapi import APIRouter, Request, Response
-from fastapi.responses import PlainTextResponse, RedirectResponse
+from fastapi.responses import PlainTextResponse
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 from sqlalchemy.exc import SQLAlchemyError
 
@@ -105,11 +105,6 @@ async def get_health(request: Request, services: UseServices) -> Health | Respon
     except (OSError, SQLAlchemyError) as error:  # a timeout is an OSError
         return await database_failed(request, error)
     return Health(status="ok", version=VERSION)
-
-
-@router.get("/", include_in_schema=False)
-async def home() -> RedirectResponse:
-    return RedirectResponse("/docs")
 
 
 def _probe(database: sa.Engine) -> None:
