@@ -75,7 +75,7 @@ def main() -> None:
     options = parser.parse_args()
     sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
     with tempfile.TemporaryDirectory() as folder:
-        with _server(folder, options.type) as bench:
+        with ready_server(folder, options.type) as bench:
             if options.paper_seeds:
                 _paper(bench, options.epochs, options.paper_seeds)
             if options.sprint_seeds:
@@ -85,7 +85,7 @@ def main() -> None:
             print(
                 f"\nAn unseen network starts training after {_ms(bench.seconds_until_training())}"
             )
-        with _server(folder, options.type) as bench:
+        with ready_server(folder, options.type) as bench:
             print(f"After the restart, it starts after {_ms(bench.seconds_until_training())}")
 
 
@@ -115,7 +115,7 @@ def _summarise(runs: list[Run]) -> None:
 
 
 @contextmanager
-def _server(folder: str, device_type: str) -> Iterator[Bench]:
+def ready_server(folder: str, device_type: str) -> Iterator[Bench]:
     """Waits until every worker is ready. A failure prints the server's log."""
     began = time.perf_counter()
     try:

@@ -5,6 +5,7 @@ from convforge_client.errors import (
     ApiError,
     ConvforgeError,
     JobFailedError,
+    SweepFailedError,
     UnavailableError,
     UnreachableError,
     UploadFailedError,
@@ -18,8 +19,12 @@ from convforge_client.records import (
     Prediction,
     Progress,
     Result,
+    SettingRow,
     StatusChange,
+    SweepProgress,
+    Verdict,
 )
+from convforge_client.sweep import Sweep
 
 __all__ = [
     "ApiError",
@@ -33,9 +38,14 @@ __all__ = [
     "Prediction",
     "Progress",
     "Result",
+    "SettingRow",
     "StatusChange",
+    "Sweep",
+    "SweepFailedError",
+    "SweepProgress",
     "UnavailableError",
     "UnreachableError",
     "UploadFailedError",
+    "Verdict",
     "local_server",
 ]

@@ -1,8 +1,8 @@
-"""The entry point: submits jobs, uploads datasets, and lists what a server has."""
+"""The entry point: submits jobs and sweeps, uploads datasets, and lists what a server has."""
 
 import json
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from itertools import islice
 from typing import Any, Self
 
@@ -10,7 +10,8 @@ from convforge_client.connection import PAGE_SIZE, Connection, item_path
 from convforge_client.errors import ConvforgeError
 from convforge_client.folders import AnyPath
 from convforge_client.job import Job
-from convforge_client.records import Dataset, Preset, Worker
+from convforge_client.records import Dataset, Json, Preset, Worker
+from convforge_client.sweep import Sweep
 from convforge_client.uploads import OnProgress, upload
 
 DEFAULT_URL = "http://127.0.0.1:8000"
@@ -50,27 +51,46 @@ class Client:
         A `dataset` that is a path is uploaded first, at `size`. A second call with the same
         `idempotency_key` returns the first call's job.
         """
-        if isinstance(dataset, Dataset):
-            dataset = dataset.id
-        if self.is_path(dataset):
-            dataset, size = self.upload(dataset, size=size, like=fields.get("parent")).id, None
-        if size is not None:
-            raise ConvforgeError(f"A size is for a path to upload; {dataset} has its own.")
-        headers = {b"Content-Type": b"application/json"}
-        if idempotency_key is not None:
-            headers[b"Idempotency-Key"] = str(idempotency_key).encode()
-        body = json.dumps({"dataset": dataset, **fields}, default=_plain)
-        data = self._connection.json("POST", "/jobs", content=body, headers=headers)
-        return Job(self._connection, data)
+        job = self._job_request(dataset, size, fields)
+        return Job(self._connection, self._submit("/jobs", job, idempotency_key))
 
     def job(self, job_id: str) -> Job:
         return Job(self._connection, self._connection.json("GET", item_path("jobs", job_id)))
 
-    def jobs(self, status: str | None = None, limit: int | None = None) -> Iterator[Job]:
+    def jobs(
+        self, status: str | None = None, limit: int | None = None, sweep: str | None = None
+    ) -> Iterator[Job]:
+        """Newest first, fetched as they are needed. `sweep` is an id, or `none` for lone jobs."""
+        filters = {name: value for name, value in (("status", status), ("sweep", sweep)) if value}
+        return (Job(self._connection, data) for data in self._newest("/jobs", limit, filters))
+
+    def sweep(
+        self,
+        /,
+        dataset: AnyPath | Dataset | None = None,
+        *,
+        grid: Mapping[str, Iterable[Any]] | None = None,
+        seeds: int | Iterable[int] = 1,
+        name: str | None = None,
+        size: int | str | None = None,
+        idempotency_key: str | None = None,
+        **fields: Any,
+    ) -> Sweep:
+        """Queues a run for each combination of the grid's values and each seed, and returns.
+
+        `grid` is by field, such as `optimizer.learning_rate`, and `seeds` is a count or a list.
+        The rest is as for `train`, and all runs share it.
+        """
+        job = fields if dataset is None else self._job_request(dataset, size, fields)
+        request = {"job": job, "grid": dict(grid or {}), "seeds": seeds, "name": name}
+        return Sweep(self._connection, self._submit("/sweeps", request, idempotency_key))
+
+    def get_sweep(self, sweep_id: str) -> Sweep:
+        return Sweep(self._connection, self._connection.json("GET", item_path("sweeps", sweep_id)))
+
+    def sweeps(self, limit: int | None = None) -> Iterator[Sweep]:
         """Newest first, fetched as they are needed."""
-        filters = {"status": status} if status else {}
-        items = self._connection.items("/jobs", limit=min(limit or PAGE_SIZE, PAGE_SIZE), **filters)
-        return (Job(self._connection, data) for data in islice(items, limit))
+        return (Sweep(self._connection, data) for data in self._newest("/sweeps", limit, {}))
 
     def is_path(self, dataset: object) -> bool:
         """Whether `train` would upload it. A built-in dataset's name wins over a folder's."""
@@ -128,7 +148,29 @@ class Client:
         reason: str | None = self._connection.json("GET", "/workers")["gpu_unusable"]
         return reason
 
+    def _job_request(self, dataset: AnyPath | Dataset, size: int | str | None, rest: Json) -> Json:
+        if isinstance(dataset, Dataset):
+            dataset = dataset.id
+        if self.is_path(dataset):
+            dataset, size = self.upload(dataset, size=size, like=rest.get("parent")).id, None
+        if size is not None:
+            raise ConvforgeError(f"A size is for a path to upload; {dataset} has its own.")
+        return {"dataset": dataset, **rest}
+
+    def _submit(self, path: str, request: Json, idempotency_key: str | None) -> Json:
+        headers = {b"Content-Type": b"application/json"}
+        if idempotency_key is not None:
+            headers[b"Idempotency-Key"] = str(idempotency_key).encode()
+        body = json.dumps(request, default=_plain)
+        return self._connection.json("POST", path, content=body, headers=headers)
+
+    def _newest(self, path: str, limit: int | None, filters: Json) -> Iterator[Json]:
+        page_size = min(limit or PAGE_SIZE, PAGE_SIZE)
+        return islice(self._connection.items(path, limit=page_size, **filters), limit)
+
 
 def _plain(value: Any) -> object:
-    """NumPy's numbers become Python's. Anything else goes as text, for the server to judge."""
-    return value.tolist() if hasattr(value, "tolist") else str(value)
+    """NumPy's numbers become Python's, and a range a list. The rest goes as text, to be judged."""
+    if hasattr(value, "tolist"):
+        return value.tolist()
+    return list(value) if isinstance(value, Iterable) else str(value)

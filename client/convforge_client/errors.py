@@ -32,6 +32,15 @@ class JobFailedError(ConvforgeError):
         self.code = code
 
 
+class SweepFailedError(ConvforgeError):
+    """A sweep was cancelled, or every run failed. `code` is `cancelled`, or the first error's."""
+
+    def __init__(self, message: str, sweep_id: str, code: str) -> None:
+        super().__init__(message)
+        self.sweep_id = sweep_id
+        self.code = code
+
+
 class UploadFailedError(ConvforgeError):
     """The files make no dataset, or are past a limit."""
 

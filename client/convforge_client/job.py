@@ -127,6 +127,8 @@ class Job:
         self.started_at = _time(data["started_at"])
         self.finished_at = _time(data["finished_at"])
         self.spec: Json = data["spec"]
+        self.sweep: str | None = data["sweep"]
+        self.setting: int | None = data["setting"]
         self.dataset_name: str = data["dataset_name"]
         self.blocks: list[Json] = data["blocks"]
         self.image: dict[str, int] = data["image"]

@@ -57,6 +57,7 @@ class Result(Record):
     split: str
     split_size: int
     test: Json | None
+    plain_accuracy: float | None
     kept_epoch: int
     stopped_early: bool
     warnings: list[str]
@@ -71,6 +72,57 @@ class Result(Record):
 @dataclass(frozen=True)
 class Failure(Record):
     code: str
+    message: str
+
+
+@dataclass(frozen=True)
+class SweepProgress(Record):
+    runs: int
+    queued: int
+    running: int
+    paused: int
+    succeeded: int
+    failed: int
+    cancelled: int
+    seconds_left: float | None
+    waiting: str | None
+
+    @property
+    def ended(self) -> int:
+        return self.succeeded + self.failed + self.cancelled
+
+
+@dataclass(frozen=True)
+class SettingRow(Record):
+    setting: int
+    values: Json
+    runs: int
+    succeeded: int
+    failed: int
+    cancelled: int
+    accuracy: float | None
+    deviation: float | None
+    interval: list[float] | None
+    balanced_accuracy: float | None
+    balanced_interval: list[float] | None
+    test_accuracy: float | None
+    train_seconds: float | None
+    rank: int | None
+    error: Failure | None
+
+    @classmethod
+    def from_json(cls, data: Json) -> Self:
+        error = data["error"] and Failure.from_json(data["error"])
+        return super().from_json(data | {"error": error})
+
+
+@dataclass(frozen=True)
+class Verdict(Record):
+    best: int
+    runner_up: int | None
+    clear: bool
+    difference: float | None
+    interval: list[float] | None
     message: str
 
 

@@ -10,26 +10,22 @@ Each trip through the queue is a `turn`, and that is what an `Attempt` numbers. 
 
 import logging
 import time
-from collections.abc import Collection
-from dataclasses import dataclass
+from collections.abc import Collection, Sequence
+from typing import Any
 
 import sqlalchemy as sa
 from sqlalchemy.exc import IntegrityError
 
-from convforge_engine.data.dataset import Shape
-from convforge_engine.data.named import NAMED
-from convforge_engine.spec import Block
 from convforge_server.bell import Bell
 from convforge_server.errors import ConflictError
 from convforge_server.files import Files
-from convforge_server.ids import new_id
 from convforge_server.job_files import JobFiles, Saved
+from convforge_server.new_jobs import NewJob, first_event, first_row
 from convforge_server.queue import Attempt, Entry, Queue
 from convforge_server.records import (
     Epoch,
     EventKind,
     Failure,
-    JobSpec,
     Progress,
     Record,
     Result,
@@ -64,18 +60,6 @@ _INSERT = sa.insert(jobs).returning(jobs, sort_by_parameter_order=True)
 _INSERT_EVENT = sa.insert(events)
 
 
-@dataclass(frozen=True)
-class NewJob:
-    owner: str
-    idempotency_key: str | None
-    request_sha256: str
-    spec: JobSpec  # completed
-    blocks: Collection[Block]
-    dataset_name: str
-    image: Shape
-    steps: int
-
-
 class Jobs:
     def __init__(
         self, database: sa.Engine, queries: JobQueries, queue: Queue, files: Files, bell: Bell
@@ -89,14 +73,47 @@ class Jobs:
     def create(self, new_jobs: Collection[NewJob]) -> list[Row]:
         """All or none. Raises `IntegrityError` if a key is used, or a dataset or parent gone."""
         with self._database.begin() as transaction:
-            rows = list(transaction.execute(_INSERT, [*map(_first_row, new_jobs)]))
-            transaction.execute(_INSERT_EVENT, [*map(_first_event, rows)])
+            rows = list(transaction.execute(_INSERT, [*map(first_row, new_jobs)]))
+            transaction.execute(_INSERT_EVENT, [first_event(row.id) for row in rows])
             self._enqueue(transaction, *rows)
         for device_type in {row.type for row in rows}:
             self._queue.wake(device_type)
         for row in rows:
             _log_status(row)
         return rows
+
+    def create_runs(self, add_sweep: sa.Executable, runs: Sequence[dict[str, Any]]) -> Row:
+        """As `create`, for thousands, which are not read back. Returns the sweep's row."""
+        first_events = [first_event(run["id"]) for run in runs]
+        entries = [Entry(Attempt(r["id"], 1), r["type"], r["owner"], r["priority"]) for r in runs]
+        with self._database.begin() as transaction:
+            sweep = transaction.execute(add_sweep).one()
+            transaction.execute(sa.insert(jobs), runs)
+            transaction.execute(_INSERT_EVENT, first_events)
+            self._queue.add_all(transaction, entries)
+        for device_type in {entry.worker_type for entry in entries}:
+            self._queue.wake(device_type)
+        return sweep
+
+    def cancel_runs(self, sweep_id: str) -> int:
+        """As `cancel` for each of the sweep's active runs, all at once. Returns their number."""
+        update = (
+            sa.update(jobs)
+            .where(jobs.c.sweep_id == sweep_id, jobs.c.status.in_(ACTIVE))
+            .values(status="cancelled", last_event=jobs.c.last_event + 1, **_ending())
+            .returning(*jobs.c["id", "status", "attempt", "turn", "last_event", "started_at"])
+        )
+        with self._database.begin() as transaction:
+            if rows := transaction.execute(update).all():
+                changes = [_event(row, "status", StatusChange.model_validate(row)) for row in rows]
+                transaction.execute(_INSERT_EVENT, changes)
+                self._queue.withdraw(transaction, *(Attempt(row.id, row.turn) for row in rows))
+        self._bell.ring(EVENTS_TOPIC, sweep_id)
+        for row in rows:
+            if row.started_at:  # the others' streams find out at the next poll
+                self._bell.ring(EVENTS_TOPIC, row.id)
+                self.files.prune(row.id, keep=None)
+        return len(rows)
 
     def cancel(self, job_id: str) -> Row:
         """Cancelling twice is harmless. A worker notices at its next write or check."""
@@ -118,18 +135,31 @@ class Jobs:
         row = self._queries.row(job_id)
         if row.status in ACTIVE:
             raise ConflictError("job_active", f"Job {job_id} is {row.status}. Cancel it first.")
+        if row.sweep_id:
+            raise ConflictError(
+                "job_in_sweep",
+                f"Job {job_id} is a run of sweep {row.sweep_id}, whose summary counts it. Delete "
+                "the sweep.",
+            )
         with writing(self._database) as transaction:
-            # On PostgreSQL, this lock keeps a new child out until the job has gone.
-            transaction.execute(sa.select(jobs.c.id).where(jobs.c.id == job_id).with_for_update())
-            children = sa.select(jobs).where(jobs.c.parent_id == job_id, jobs.c.status.in_(ACTIVE))
-            if child := transaction.execute(children.limit(1)).first():
-                raise ConflictError(
-                    "job_in_use",
-                    f"Job {child.id} continues this one and is {child.status}. Wait for it, or "
-                    "cancel it.",
-                )
-            transaction.execute(sa.delete(jobs).where(jobs.c.id == job_id))
+            self.remove(transaction, jobs.c.id == job_id)
         self.files.prune(job_id, keep=None)
+
+    def remove(self, transaction: sa.Connection, which: sa.ColumnElement[bool]) -> list[str]:
+        """Deletes jobs that have ended. Returns the ids of those that may have files to prune."""
+        # On PostgreSQL, this lock keeps a new child out until the jobs have gone.
+        locked = sa.select(jobs.c.id, jobs.c.started_at).where(which).with_for_update()
+        started = [row.id for row in transaction.execute(locked) if row.started_at]
+        parents = sa.select(jobs.c.id).where(which).correlate(None)
+        children = sa.select(jobs).where(jobs.c.parent_id.in_(parents), jobs.c.status.in_(ACTIVE))
+        if child := transaction.execute(children.limit(1)).first():
+            raise ConflictError(
+                "job_in_use",
+                f"Job {child.id} continues job {child.parent_id} and is {child.status}. Wait for "
+                "it, or cancel it.",
+            )
+        transaction.execute(sa.delete(jobs).where(which))
+        return started
 
     def start(self, attempt: Attempt, worker_id: str) -> Row | None:
         """None if the job was cancelled, paused or requeued while this attempt waited."""
@@ -139,6 +169,9 @@ class Jobs:
 
     def waiting(self, attempt: Attempt) -> Row | None:
         return self._find(_current(attempt) & (jobs.c.status == "queued"))
+
+    def running(self, attempt: Attempt) -> Row | None:
+        return self._find(_running(attempt))
 
     def is_wanted(self, attempt: Attempt) -> bool:
         return bool(read_all(self._database, sa.select(jobs.c.id).where(_running(attempt))))
@@ -154,9 +187,9 @@ class Jobs:
                 if row is None:
                     return False
                 if epoch:
-                    _add_event(transaction, row, "epoch", epoch, epoch.epoch)
+                    transaction.execute(_INSERT_EVENT, _event(row, "epoch", epoch, epoch.epoch))
                 else:
-                    _add_event(transaction, row, "progress", progress)
+                    transaction.execute(_INSERT_EVENT, _event(row, "progress", progress))
                     _drop_old_progress(transaction, row)
         except IntegrityError:  # the epoch is there already
             return True
@@ -231,8 +264,7 @@ class Jobs:
     ) -> Row | None:
         """None, with nothing changed, unless the job can reach `status` from where it is."""
         if status not in ACTIVE:
-            ending = {"finished_at": time.time(), "checkpoint_file": None, "stored_bytes": 0}
-            values = ending | values
+            values = _ending() | values
         allowed = which & jobs.c.status.in_(REACHED_FROM[status])
         with self._database.begin() as transaction:
             row = _advance(transaction, allowed, status=status, **values)
@@ -247,7 +279,7 @@ class Jobs:
         return row
 
     def _record_status(self, transaction: sa.Connection, row: Row) -> None:
-        _add_event(transaction, row, "status", StatusChange.model_validate(row))
+        transaction.execute(_INSERT_EVENT, _event(row, "status", StatusChange.model_validate(row)))
         if row.status == "queued":
             self._enqueue(transaction, row)
         elif row.status in ("paused", "cancelled"):
@@ -265,6 +297,8 @@ class Jobs:
         if row.status == "queued":
             self._queue.wake(row.type)
         self._bell.ring(EVENTS_TOPIC, row.id)
+        if row.sweep_id:
+            self._bell.ring(EVENTS_TOPIC, row.sweep_id)
         _log_status(row)
 
 
@@ -273,34 +307,8 @@ def _log_status(row: Row) -> None:
     log.log(level, "job %s %s (%s, attempt %d)%s", row.id, row.status, row.type, row.attempt, why)
 
 
-def _first_row(job: NewJob) -> dict[str, object]:
-    now, spec = time.time(), job.spec
-    return {
-        "id": new_id(),
-        "owner": job.owner,
-        "idempotency_key": job.idempotency_key,
-        "request_sha256": job.request_sha256,
-        "type": spec.type,
-        "priority": spec.priority,
-        "status": "queued",
-        "attempt": 1,
-        "turn": 1,
-        "last_event": 1,
-        "created_at": now,
-        "queued_at": now,
-        "spec": spec.model_dump(),
-        "dataset_id": None if spec.dataset in NAMED else spec.dataset,
-        "parent_id": spec.parent,
-        "dataset_name": job.dataset_name,
-        "image": job.image._asdict(),
-        "blocks": [block.model_dump() for block in job.blocks],
-        "progress": Progress(epoch=0, epochs=spec.epochs, step=0, steps=job.steps).model_dump(),
-    }
-
-
-def _first_event(row: Row) -> dict[str, object]:
-    data = StatusChange.model_validate(row).model_dump_json()
-    return {"job_id": row.id, "number": 1, "kind": "status", "data": data}
+def _ending() -> dict[str, object]:
+    return {"finished_at": time.time(), "checkpoint_file": None, "stored_bytes": 0}
 
 
 def _current(attempt: Attempt) -> sa.ColumnElement[bool]:
@@ -329,11 +337,9 @@ def _advance(
     return transaction.execute(update.returning(jobs)).one_or_none()
 
 
-def _add_event(
-    transaction: sa.Connection, row: Row, kind: EventKind, data: Record, epoch: int | None = None
-) -> None:
+def _event(row: Row, kind: EventKind, data: Record, epoch: int | None = None) -> dict[str, object]:
     event = {"job_id": row.id, "number": row.last_event, "kind": kind, "epoch": epoch}
-    transaction.execute(sa.insert(events), event | {"data": data.model_dump_json()})
+    return event | {"data": data.model_dump_json()}
 
 
 def _drop_old_progress(transaction: sa.Connection, row: Row) -> None:

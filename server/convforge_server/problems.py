@@ -9,7 +9,7 @@ import time
 from collections.abc import Mapping
 from functools import lru_cache
 from http import HTTPStatus
-from typing import Any
+from typing import Any, get_args
 
 from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
@@ -19,18 +19,20 @@ from starlette.middleware.body_limit import MAX_BODY_SIZE_SCOPE_KEY
 from starlette.requests import ClientDisconnect
 
 from convforge_engine.errors import DatasetError
-from convforge_engine.spec import Augment, Conv, Dense, Optimizer
+from convforge_engine.spec import Augment, Block, Optimizer, Strict
 from convforge_server.errors import RefusalError
 from convforge_server.logs import LOG_FILE
 from convforge_server.records import JobSpec, Record
+from convforge_server.sweeps.records import SweepSpec
 
 log = logging.getLogger(__name__)
 
 MEDIA_TYPE = "application/problem+json"
 MAX_FIELD_ERRORS = 10
-FIELD_NAMES = {
-    name for model in (JobSpec, Optimizer, Augment, Conv, Dense) for name in model.model_fields
-}
+BLOCKS = get_args(get_args(Block)[0])
+REQUEST_PARTS: tuple[type[Strict], ...] = (JobSpec, SweepSpec, Optimizer, Augment, *BLOCKS)
+FIELD_NAMES = {name for part in REQUEST_PARTS for name in part.model_fields}
+BLOCK_TYPES = " or ".join(f'"{block.model_fields["type"].default}"' for block in BLOCKS)
 HTTP_CODES = {404: "route_not_found", 405: "method_not_allowed"}
 DATABASE_ERRORS = (exc.OperationalError, exc.InterfaceError, exc.InternalError, exc.TimeoutError)
 DISK_FULL = {"SQLITE_FULL", "SQLITE_IOERR_WRITE", "SQLITE_IOERR_SHMSIZE", "53100"}
@@ -111,7 +113,7 @@ def handle_problems(app: FastAPI) -> None:
 
     @app.exception_handler(RequestValidationError)
     async def invalid(_: Request, error: RequestValidationError) -> Response:
-        errors = [_field_error(each) for each in error.errors()[:MAX_FIELD_ERRORS]]
+        errors = [field_error(each) for each in error.errors()[:MAX_FIELD_ERRORS]]
         return _about_fields("invalid_request", errors)
 
     @app.exception_handler(HTTPException)
@@ -150,7 +152,7 @@ def _about_fields(code: str, errors: list[FieldError]) -> Response:
     return problem(422, code, detail, errors)
 
 
-def _field_error(error: Mapping[str, Any]) -> FieldError:
+def field_error(error: Mapping[str, Any]) -> FieldError:
     source, *path = error["loc"]
     if error["type"] == "json_invalid":
         message = f"Not valid JSON: {error['ctx']['error']} at character {path[0]}."
@@ -160,6 +162,8 @@ def _field_error(error: Mapping[str, Any]) -> FieldError:
         return FieldError(field=source, message=message)
     if path[0] == "model":
         del path[1:4:2]  # pydantic's union tags, as in `model.blocks.0.conv.filters`
+    elif path[0] == "seeds":
+        del path[1:2]
     return FieldError(field=".".join(map(str, path)), message=_explain(error))
 
 
@@ -170,11 +174,13 @@ def _explain(error: Mapping[str, Any]) -> str:
             close = difflib.get_close_matches(name[:100], FIELD_NAMES - {name}, n=1)
             return f"Unknown field. Did you mean {close[0]!r}?" if close else "Unknown field."
         case "union_tag_invalid" | "union_tag_not_found":
-            return 'A block needs a "type" of "conv" or "dense".'
+            return f'A block needs a "type" of {BLOCK_TYPES}.'
         case "string_pattern_mismatch":
             return "It may not hold a NUL character."
+        case "list_type" if "grid" in error["loc"][:2]:
+            return "Give a list of values."
         case "list_type":
             return "Give a preset's name or a list of blocks."
-        case "model_type" | "model_attributes_type":
+        case "model_type" | "model_attributes_type" | "dict_type":
             return "Input should be an object."
     return f"{error['msg']}."

@@ -3,7 +3,8 @@
 import json
 import threading
 import time
-from collections.abc import Callable, Iterable
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple, NoReturn, get_args
 
 import sqlalchemy as sa
@@ -87,25 +88,27 @@ class Queue:
 
     def add_all(self, transaction: sa.Connection, entries: Iterable[Entry]) -> None:
         """Call `wake` once the transaction has committed."""
-        workflows = [(_options(entry), entry.attempt) for entry in entries]
         if is_postgres(self._database):
-            listed = json.dumps(
-                [{**options, "arguments": attempt} for options, attempt in workflows]
-            )
+            listed = json.dumps([{**_options(each), "arguments": each.attempt} for each in entries])
             transaction.execute(_ENQUEUE, {"workflows": listed, "application": APPLICATION})
         else:
-            for options, attempt in workflows:
-                self._client.enqueue_in_transaction(transaction, options, *attempt)
+            alike = defaultdict(list)
+            for entry in entries:
+                alike[entry[1:]].append(entry)
+            for first, *rest in alike.values():
+                self._client.enqueue_in_transaction(transaction, _options(first), *first.attempt)
+                if rest:
+                    _copy(transaction, first.attempt, [entry.attempt for entry in rest])
 
     def wake(self, worker_type: WorkerType) -> None:
         self._bell.ring(worker_type, "job")
 
-    def withdraw(self, transaction: sa.Connection, attempt: Attempt) -> None:
-        """Does nothing if a worker has taken it."""
+    def withdraw(self, transaction: sa.Connection, *attempts: Attempt) -> None:
+        """Does nothing to one that a worker has taken."""
         entry = self._entries.c
         transaction.execute(
             sa.update(self._entries)
-            .where(entry.workflow_uuid == str(attempt), entry.status == "ENQUEUED")
+            .where(entry.workflow_uuid.in_([*map(str, attempts)]), entry.status == "ENQUEUED")
             .values(status="CANCELLED", completed_at=int(time.time() * 1000))
         )
 
@@ -134,7 +137,8 @@ class Queue:
         run: Callable[[Attempt], None],
         on_ready: Callable[[], None],
     ) -> NoReturn:
-        """Makes this process a worker, which runs one attempt at a time until it is ended."""
+        """Makes this process a worker, until it is ended. It takes an attempt when `run` has
+        returned from the one before."""
         busy, finished = threading.Event(), threading.Semaphore(0)
 
         def run_attempt(id_: str, number: int) -> None:
@@ -173,6 +177,23 @@ class Queue:
                 if not busy.is_set():
                     DBOS.wake_queue(worker_type)
                 listener.take()
+
+
+def _copy(transaction: sa.Connection, model: Attempt, attempts: Sequence[Attempt]) -> None:
+    """Enqueues more like `model`, on SQLite. DBOS's client would take 0.4 ms for each."""
+    serializer = DBOSPortableJSONSerializer()
+    changes = {
+        "workflow_status": lambda _: {},
+        "workflow_input": lambda attempt: {
+            "inputs": serializer.serialize({"namedArgs": {}, "positionalArgs": list(attempt)})
+        },
+    }
+    for name, changed in changes.items():
+        read = sa.text(f"SELECT * FROM {name} WHERE workflow_uuid = :id")
+        found = transaction.execute(read, {"id": str(model)}).one()._asdict()
+        row = {column: value for column, value in found.items() if value is not None}
+        copies = [row | changed(each) | {"workflow_uuid": str(each)} for each in attempts]
+        transaction.execute(sa.insert(sa.table(name, *map(sa.column, row))), copies)
 
 
 def _options(entry: Entry) -> EnqueueOptions:

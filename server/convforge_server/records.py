@@ -98,6 +98,8 @@ class Result(Record):
     split_size: int
     test: Score | None
     """Where the job has a test split beside its validation split."""
+    plain_accuracy: float | None = None
+    """Without `test_augment`, where the job has it."""
     kept_epoch: int
     """The epoch whose weights are the model's, and whose scores these are."""
     stopped_early: bool
@@ -142,6 +144,10 @@ class Job(Record):
     finished_at: datetime | None
     spec: JobSpec
     """Every default filled in. Posting it again repeats the job."""
+    sweep: str | None
+    """The id of the sweep that this is a run of."""
+    setting: int | None
+    """Its place in that sweep's grid."""
     dataset_name: str
     blocks: list[Block]
     """The network that `spec.model` stood for when the job was submitted."""

@@ -12,7 +12,8 @@ from convforge_server.bell import Bell, FolderBell
 from convforge_server.datasets import Datasets
 from convforge_server.errors import StartupError
 from convforge_server.files import open_files
-from convforge_server.jobs import Jobs, NewJob
+from convforge_server.jobs import Jobs
+from convforge_server.new_jobs import NewJob
 from convforge_server.pairing import pair
 from convforge_server.queue import Queue
 from convforge_server.records import Job
@@ -25,6 +26,8 @@ from convforge_server.store.job_queries import JobQueries
 from convforge_server.store.quotas import Quotas
 from convforge_server.store.tables import jobs
 from convforge_server.store.workers import Workers
+from convforge_server.sweeps.queries import SweepQueries
+from convforge_server.sweeps.writes import Sweeps
 
 
 class Services:
@@ -40,6 +43,8 @@ class Services:
         self.workers = Workers(self.database, settings.worker_timeout_seconds)
         self.queries = JobQueries(self.database, self.workers)
         self.jobs = Jobs(self.database, self.queries, self.queue, self.files, self.bell)
+        self.sweep_queries = SweepQueries(self.database, self.workers)
+        self.sweeps = Sweeps(self.database, self.sweep_queries, self.jobs)
         self.dataset_queries = DatasetQueries(self.database, self.workers)
         self.new_jobs = Batches[NewJob, Job](
             lambda new_jobs: self.queries.describe_all(self.jobs.create(new_jobs))

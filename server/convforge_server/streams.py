@@ -3,7 +3,8 @@
 import asyncio
 import json
 import logging
-from collections.abc import AsyncIterator
+import time
+from collections.abc import AsyncGenerator, AsyncIterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, field
@@ -23,6 +24,8 @@ BATCH = 500
 # For each crowd of open streams, up to ten, events wait this long to be read together.
 CROWD, GATHER_SECONDS = 50, 0.01
 READERS = 2  # at once, so that no number of streams holds up requests
+# Between two looks at a sweep: at least this long, and this many times as long as a look takes.
+REST_SECONDS, REST_FACTOR = 0.1, 4
 
 _Read = tuple[list[Event], bool]  # and whether no more will come
 
@@ -76,6 +79,20 @@ class Streams:
                     return
                 await stream.stirred.wait()
                 await asyncio.sleep(min(len(self._open) // CROWD, 10) * GATHER_SECONDS)
+        finally:
+            self._open.remove(stream)
+
+    async def changes(self, sweep_id: str) -> AsyncGenerator[None, None]:
+        """Yields at once, and then whenever one of its runs may have changed its status."""
+        stream = _Stream(sweep_id, 0)  # no job has this id, so every poll stirs it
+        self._open.add(stream)
+        try:
+            while not self._closing:
+                stream.stirred.clear()
+                began = time.monotonic()
+                yield
+                await asyncio.sleep(max(REST_SECONDS, REST_FACTOR * (time.monotonic() - began)))
+                await stream.stirred.wait()
         finally:
             self._open.remove(stream)
 

@@ -135,7 +135,7 @@ def test_lists_print_as_a_table_or_as_json(cli, command, field, value):
         ("train digits --model=paper", "model: "),
         ("train digits --detach --local", "outlasts"),
         ("train mnist", "failed: Cannot use"),
-        ("show nothing", "no job 'nothing'"),
+        ("show nothing", "no job or sweep 'nothing'"),
     ],
 )
 def test_a_mistake_or_a_failed_job_is_one_line_and_a_failing_exit(cli, arguments, words):

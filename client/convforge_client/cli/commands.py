@@ -4,18 +4,20 @@ import sys
 import time
 from collections.abc import Callable
 from dataclasses import asdict
+from pathlib import Path
 from typing import Any, TypeVar, get_args
 
 import click
 
-from convforge_client.cli import datasets, options, trained, views
+from convforge_client.cli import datasets, options, sweeps, trained, views
 from convforge_client.cli.comparison import print_comparison, speed_up
 from convforge_client.cli.spec import build_request
-from convforge_client.cli.terminal import EXIT_INTERRUPTED, aside, print_json, say, warn
+from convforge_client.cli.terminal import detach_from, print_json, say, warn
 from convforge_client.client import Client
 from convforge_client.errors import ApiError, ConvforgeError
 from convforge_client.job import Job
-from convforge_client.records import Json, Status
+from convforge_client.records import Status
+from convforge_client.sweep import Sweep
 
 Item = TypeVar("Item")
 
@@ -33,6 +35,8 @@ for command in (
     datasets.upload,
     datasets.datasets,
     datasets.share,
+    sweeps.sweep,
+    sweeps.sweeps,
     trained.report,
     trained.predict,
     trained.export,
@@ -42,23 +46,16 @@ for command in (
 
 @app.command()
 @options.training
-@click.option("--cpu", "type", flag_value="cpu", help="Train on the CPU.")
-@click.option(
-    "--gpu", "type", flag_value="gpu", help="Train on a GPU: the default, if there is one."
-)
-@click.option("--detach", is_flag=True, help="Print the job's id and return.")
+@options.device_type
+@options.detach
 @options.as_json
 @options.local
 def train(detach: bool, as_json: bool, local: bool, **fields: Any) -> None:
     """Train a model on DATASET, a name or a path to upload, and show each epoch."""
-    if detach and local:
-        raise ConvforgeError(
-            "--detach needs a server that outlasts this command: start `convforge-server run`, "
-            "and leave out --local."
-        )
+    options.check_detach(detach, local)
     request = build_request(**fields)
     with options.connect(local, workers=True) as client:
-        _upload_path(client, request, quietly=as_json or detach)
+        datasets.upload_path(client, request, quietly=as_json or detach)
         job = client.train(**request)
         if not detach:
             _watch(client, job, as_json, local)
@@ -76,7 +73,7 @@ def compare(as_json: bool, local: bool, **fields: Any) -> None:
     """Run the same job on a GPU and the CPU, and compare."""
     request = build_request(**fields)
     with options.connect(local, workers=True) as client:
-        _upload_path(client, request, quietly=as_json)
+        datasets.upload_path(client, request, quietly=as_json)
 
         def run(device_type: str) -> Job:
             job = client.train(**request | {"type": device_type})
@@ -101,59 +98,70 @@ def compare(as_json: bool, local: bool, **fields: Any) -> None:
 
 @app.command()
 @click.option("--status", type=click.Choice(get_args(Status)), help="Only these jobs.")
+@click.option("--sweep", metavar="SWEEP", help="Only this sweep's runs; `none` for no sweep's.")
 @click.option("--limit", type=click.IntRange(1, 10**6), default=20, show_default=True)
 @options.as_json
 @options.local
-def jobs(status: str | None, limit: int, as_json: bool, local: bool) -> None:
+def jobs(status: str | None, sweep: str | None, limit: int, as_json: bool, local: bool) -> None:
     """List jobs, newest first."""
     with options.connect(local) as client:
-        found = list(client.jobs(status, limit + 1))
+        found = list(client.jobs(status, limit + 1, sweep))
     if as_json:
         print_json([job.json for job in found[:limit]])
     elif found:
         views.print_jobs(found[:limit])
         if len(found) > limit:
             say("There are older jobs: raise --limit to see them.", "dim")
+    elif sweep:
+        say("No job matches.")
     else:
         say(f"No job is {status}." if status else "No jobs yet. Try: convforge train digits")
 
 
 @app.command()
-@options.job_id
+@options.job_or_sweep
+@options.csv_file
 @options.as_json
 @options.local
-def show(job_id: str, as_json: bool, local: bool) -> None:
-    """Show a job's settings, epochs and result."""
+def show(key: str, csv: Path | None, as_json: bool, local: bool) -> None:
+    """Show a job's settings, epochs and result, or a sweep's summary."""
     with options.connect(local) as client:
-        job = client.job(job_id)
+        found = client.get_sweep(key) if csv else _job_or_sweep(client, key)
+        if csv and isinstance(found, Sweep):
+            found.save_csv(csv)
     if as_json:
-        print_json(job.json)
+        print_json(found.json)
+    elif isinstance(found, Sweep):
+        sweeps.print_sweep(found)
     else:
-        views.print_job(job)
+        views.print_job(found)
 
 
 @app.command()
-@options.job_id
+@options.job_or_sweep
 @options.as_json
 @options.local
-def watch(job_id: str, as_json: bool, local: bool) -> None:
-    """Follow a job from its first epoch to its end."""
+def watch(key: str, as_json: bool, local: bool) -> None:
+    """Follow a job or a sweep to its end."""
     with options.connect(local, workers=True) as client:
-        _watch(client, client.job(job_id), as_json, local)
+        if isinstance(found := _job_or_sweep(client, key), Sweep):
+            sweeps.watch(found, as_json, local)
+        else:
+            _watch(client, found, as_json, local)
 
 
 @app.command()
-@options.job_id
+@options.job_or_sweep
 @options.as_json
 @options.local
-def cancel(job_id: str, as_json: bool, local: bool) -> None:
-    """Stop a job for good."""
+def cancel(key: str, as_json: bool, local: bool) -> None:
+    """Stop a job or a sweep for good."""
     with options.connect(local) as client:
-        job = client.job(job_id).cancel()
+        found = _job_or_sweep(client, key).cancel()
     if as_json:
-        print_json(job.json)
+        print_json(found.json)
     else:
-        say(f"Cancelled job {job.id}.")
+        say(f"Cancelled {type(found).__name__.lower()} {found.id}.")
 
 
 @app.command()
@@ -185,19 +193,22 @@ def resume(job_id: str, as_json: bool, local: bool) -> None:
 
 
 @app.command()
-@click.argument("key", metavar="JOB|DATASET")
+@click.argument("key", metavar="JOB|SWEEP|DATASET")
 @options.local
 def delete(key: str, local: bool) -> None:
-    """Remove a finished job and its model, or an uploaded dataset."""
+    """Remove a finished job or sweep with its models, or an uploaded dataset."""
     with options.connect(local) as client:
         if job := _unless_missing(client.job, key):
             job.delete()
             say(f"Deleted job {job.id}.")
+        elif sweep := _unless_missing(client.get_sweep, key):
+            sweep.delete()
+            say(f"Deleted sweep {sweep.id} and its runs.")
         elif dataset := _unless_missing(client.dataset, key):
             client.delete_dataset(dataset.id)
             say(f"Deleted dataset {dataset.id} ({dataset.name}).")
         else:
-            raise ConvforgeError(f"There is no job or dataset {key!r}.")
+            raise ConvforgeError(f"There is no job, sweep or dataset {key!r}.")
 
 
 @app.command()
@@ -230,6 +241,12 @@ def workers(as_json: bool, local: bool) -> None:
             say(no_gpu, "yellow")
 
 
+def _job_or_sweep(client: Client, key: str) -> Job | Sweep:
+    if found := _unless_missing(client.job, key) or _unless_missing(client.get_sweep, key):
+        return found
+    raise ConvforgeError(f"There is no job or sweep {key!r}.")
+
+
 def _unless_missing(fetch: Callable[[str], Item], key: str) -> Item | None:
     try:
         return fetch(key)
@@ -237,16 +254,6 @@ def _unless_missing(fetch: Callable[[str], Item], key: str) -> Item | None:
         if error.status != 404:
             raise
         return None
-
-
-def _upload_path(client: Client, request: Json, *, quietly: bool) -> None:
-    """If the request's dataset is a path, uploads it and names the new dataset instead."""
-    if client.is_path(request["dataset"]):
-        with aside(quietly):
-            size, parent = request.pop("size", None), request.get("parent")
-            dataset = datasets.send(client, [request["dataset"]], size=size, like=parent)
-            datasets.print_dataset(dataset, datasets.SHOWN)
-        request["dataset"] = dataset.id
 
 
 def _watch(client: Client, job: Job, as_json: bool, local: bool) -> None:
@@ -268,15 +275,7 @@ def _follow(client: Client, job: Job, quietly: bool, local: bool) -> None:
         else:
             follow(client, job)
     except KeyboardInterrupt:
-        state = "waits in the data folder for the next server" if local else "goes on"
-        arguments = f"{job.id} --local" if local else job.id
-        warn(
-            "",
-            f"Detached. Job {job.id} {state}.",
-            f"  Follow it:  convforge watch {arguments}",
-            f"  Cancel it:  convforge cancel {arguments}",
-        )
-        sys.exit(EXIT_INTERRUPTED)
+        sys.exit(detach_from("Job", job.id, local))
 
 
 def main() -> None:

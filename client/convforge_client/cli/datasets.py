@@ -8,6 +8,7 @@ import click
 from convforge_client.cli import options
 from convforge_client.cli.terminal import (
     EXIT_INTERRUPTED,
+    aside,
     counted,
     print_json,
     print_table,
@@ -15,7 +16,7 @@ from convforge_client.cli.terminal import (
     warn,
 )
 from convforge_client.client import Client
-from convforge_client.records import Dataset, UploadProgress
+from convforge_client.records import Dataset, Json, UploadProgress
 
 SHOWN = 10  # of each list, after an upload
 
@@ -167,3 +168,13 @@ def _describe(progress: UploadProgress) -> str:
     if progress.total:
         return f"{progress.stage} {progress.done:,} of {progress.total:,}"
     return f"{progress.stage} {progress.done:,}" if progress.done else progress.stage
+
+
+def upload_path(client: Client, request: Json, *, quietly: bool) -> None:
+    """If the request's dataset is a path, uploads it and names the new dataset instead."""
+    if client.is_path(request.get("dataset")):
+        with aside(quietly):
+            size, parent = request.pop("size", None), request.get("parent")
+            dataset = send(client, [request["dataset"]], size=size, like=parent)
+            print_dataset(dataset, SHOWN)
+        request["dataset"] = dataset.id

@@ -8,20 +8,35 @@ from typing import TypeVar
 import click
 
 from convforge_client.client import Client
+from convforge_client.errors import ConvforgeError
 from convforge_client.local import local_server
 
 Command = TypeVar("Command", bound=Callable[..., None])
 
+VIEWS = {
+    "none": {"shift": 0, "flip": False},
+    "flip": {"shift": 0, "flip": True},
+    "flip-shift": {"shift": 1, "flip": True},
+}
+
 job_id = click.argument("job_id", metavar="JOB")
+job_or_sweep = click.argument("key", metavar="JOB|SWEEP")
 as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON, and nothing else.")
 local = click.option("--local", is_flag=True, help="Run a server for just this command.")
 size = click.option("--size", metavar="N", help="Resize uploaded images to N x N pixels.")
+detach = click.option("--detach", is_flag=True, help="Print its id and return.")
+csv_file = click.option(
+    "--csv",
+    type=click.Path(dir_okay=False, writable=True, path_type=Path),
+    help="Save a row for each of a sweep's runs in this file.",
+)
 
 _TRAINING = (
     click.argument("dataset", required=False),
     click.option("--model", help="One of `convforge models`. Default: one that suits the dataset."),
     click.option("--epochs", type=int, help="Passes over the training images."),
     click.option("--batch-size", type=int, help="Images in a step."),
+    click.option("--optimizer", metavar="NAME", help="adamw, sgd or muon."),
     click.option("--learning-rate", type=float, help="The optimizer's peak rate."),
     click.option("--seed", type=int, help="Makes the run repeatable. Default: random."),
     click.option("--parent", metavar="JOB", help="Start from this job's network and weights."),
@@ -32,6 +47,12 @@ _TRAINING = (
     ),
     click.option("--patience", type=int, help="Stop after this many epochs without a better one."),
     click.option("--keep-best/--keep-last", default=None, help="Which epoch's weights to keep."),
+    click.option(
+        "--test-augment",
+        type=click.Choice(list(VIEWS)),
+        callback=lambda _, __, choice: VIEWS.get(choice),
+        help="Also score each image mirrored, or mirrored and shifted. Default: the model's.",
+    ),
     click.option("--validation-fraction", type=float, help="The share of images to hold out."),
     size,
     click.option("--name", help="A label for the job."),
@@ -49,6 +70,20 @@ def training(command: Command) -> Command:
     for option in reversed(_TRAINING):
         command = option(command)
     return command
+
+
+def device_type(command: Command) -> Command:
+    gpu = "Train on a GPU: the default, if there is one."
+    command = click.option("--gpu", "type", flag_value="gpu", help=gpu)(command)
+    return click.option("--cpu", "type", flag_value="cpu", help="Train on the CPU.")(command)
+
+
+def check_detach(detach: bool, local: bool) -> None:
+    if detach and local:
+        raise ConvforgeError(
+            "--detach needs a server that outlasts this command: start `convforge-server run`, "
+            "and leave out --local."
+        )
 
 
 @contextmanager

@@ -1,23 +1,91 @@
-"""Builds a job's request from a spec file and the options that override it."""
+"""Builds a job's or a sweep's request from a spec file and the options that override it."""
 
 import json
 import tomllib
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
 
 from convforge_client.errors import ConvforgeError
 from convforge_client.records import Json
 
+OPTIMIZER_FIELDS = {"optimizer": "name", "learning_rate": "learning_rate"}  # by option
+NO_DATASET = "Name a dataset: a folder of images, or one of `convforge datasets`."
 
-def build_request(spec: Path | None, learning_rate: float | None, **options: object) -> Json:
+
+def build_request(spec: Path | None, **options: object) -> Json:
     """Options left at None change nothing."""
-    request = _read(spec) if spec else {}
-    request |= {name: value for name, value in options.items() if value is not None}
-    # An optimizer that is not a table is left for the server to refuse by name.
-    if learning_rate is not None and isinstance(request.setdefault("optimizer", {}), dict):
-        request["optimizer"]["learning_rate"] = learning_rate
+    request = _overridden(_read(spec) if spec else {}, options)
     if "dataset" not in request:
-        raise ConvforgeError("Name a dataset: a folder of images, or one of `convforge datasets`.")
+        raise ConvforgeError(NO_DATASET)
     return request
+
+
+def build_sweep(
+    spec: Path | None, grid: Sequence[str], seeds: str | None, **options: object
+) -> Json:
+    """The arguments of `Client.sweep`. The file holds a job, or a sweep with its `job` inside."""
+    request = _read(spec) if spec else {}
+    if isinstance(request.get("job"), dict):
+        request = request.pop("job") | request
+    request = _overridden(request, options)
+    if not isinstance(in_file := request.get("grid", {}), dict):
+        raise ConvforgeError(f"In {spec}, `grid` must give a list of values for each field.")
+    axes = dict(map(_axis, grid))
+    if len(axes) < len(grid):
+        raise ConvforgeError("A field is given to --grid twice. List its values together: A,B,C")
+    request["grid"] = dict(_flattened(in_file)) | axes
+    if seeds is not None:
+        request["seeds"] = _values(seeds) if "," in seeds else _value(seeds)
+    if "dataset" not in request and "dataset" not in request["grid"]:
+        raise ConvforgeError(NO_DATASET)
+    return request
+
+
+def _overridden(request: Json, options: Json) -> Json:
+    for name, value in options.items():
+        if value is None:
+            continue
+        if name not in OPTIMIZER_FIELDS:
+            request[name] = value
+        # An optimizer that is not a table is left for the server to refuse by name.
+        elif isinstance(request.setdefault("optimizer", {}), dict):
+            request["optimizer"][OPTIMIZER_FIELDS[name]] = value
+    return request
+
+
+def _flattened(grid: Json, prefix: str = "") -> Iterator[tuple[str, object]]:
+    """TOML reads `optimizer.learning_rate = [...]` as a table within a table."""
+    for name, values in grid.items():
+        if isinstance(values, dict):
+            yield from _flattened(values, f"{prefix}{name}.")
+        else:
+            yield f"{prefix}{name}", values
+
+
+def _axis(text: str) -> tuple[str, list[object]]:
+    """A field may be spelt as its option is."""
+    field, equals, values = text.partition("=")
+    if not equals:
+        raise ConvforgeError(f"--grid takes a field and its values, as in epochs=2,5; not {text}")
+    field, parsed = field.strip().replace("-", "_"), _values(values)
+    if field in OPTIMIZER_FIELDS and not any(isinstance(value, dict) for value in parsed):
+        field = f"optimizer.{OPTIMIZER_FIELDS[field]}"
+    return field, parsed
+
+
+def _values(text: str) -> list[object]:
+    """JSON's, which may hold commas of their own, or else words."""
+    if isinstance(whole := _value(f"[{text}]"), list):
+        return whole
+    return [_value(part.strip()) for part in text.split(",") if part.strip()]
+
+
+def _value(text: str) -> object:
+    for read in (json.loads, float):  # `float` takes .5 too
+        with suppress(ValueError, RecursionError):
+            return read(text)
+    return text
 
 
 def _read(path: Path) -> Json:

@@ -47,6 +47,19 @@ def warn(*lines: str) -> None:
         print(printable(line), file=sys.stderr)
 
 
+def detach_from(kind: str, id_: str, local: bool) -> int:
+    """After Ctrl-C, says how to come back. Returns the status to exit with."""
+    state = "waits in the data folder for the next server" if local else "goes on"
+    arguments = f"{id_} --local" if local else id_
+    warn(
+        "",
+        f"Detached. {kind} {id_} {state}.",
+        f"  Follow it:  convforge watch {arguments}",
+        f"  Cancel it:  convforge cancel {arguments}",
+    )
+    return EXIT_INTERRUPTED
+
+
 def print_json(data: object) -> None:
     print(json.dumps(data, indent=2))
 

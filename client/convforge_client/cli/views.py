@@ -42,6 +42,8 @@ def print_result(job: Job) -> None:
     if result.kept_epoch != len(job.history):
         say(f"Kept epoch {result.kept_epoch}, which had the lowest class-balanced validation loss.")
     _print_score(result.split, result.accuracy, result.balanced_accuracy, result.split_size)
+    if result.plain_accuracy is not None:
+        say(f"That is with test_augment. From one view of each, {result.plain_accuracy:.2%}.")
     if result.test:
         _print_score("test", **result.test)
     for warning in result.warnings:
@@ -149,7 +151,10 @@ def _block(block: Json) -> str:
     match block:
         case {"type": "conv", "filters": filters, "kernel": kernel, "pool": pool}:
             pooling = f" pool {pool}" if pool > 1 else ""
-            return f"conv {filters} {kernel}x{kernel} {block['padding']}{pooling}"
+            norm, residual = " norm" * block["norm"], " residual" * bool(block.get("residual"))
+            return f"conv {filters} {kernel}x{kernel} {block['padding']}{pooling}{norm}{residual}"
+        case {"type": "global_pool", "mode": mode}:
+            return f"global {mode} pool"
         case {"type": "dense", "units": units, "dropout": dropout}:
             return f"dense {units}" + (f" dropout {dropout}" if dropout else "")
     return str(block["type"])

@@ -12,7 +12,13 @@ from fastapi.sse import EventSourceResponse, ServerSentEvent
 from convforge_server.errors import RefusalError
 from convforge_server.problems import DATABASE_ERRORS
 from convforge_server.records import Job, JobSpec, Page, Status
-from convforge_server.routes.parameters import UseCaller, UsePaging, UseServices, UseStreams
+from convforge_server.routes.parameters import (
+    IdempotencyKey,
+    UseCaller,
+    UsePaging,
+    UseServices,
+    UseStreams,
+)
 from convforge_server.submission import submit
 
 router = APIRouter(prefix="/jobs", tags=["jobs"])
@@ -53,7 +59,7 @@ async def submit_job(
     services: UseServices,
     caller: UseCaller,
     response: Response,
-    idempotency_key: Annotated[str | None, Header(min_length=1, max_length=255)] = None,
+    idempotency_key: IdempotencyKey = None,
 ) -> Job:
     """Queues a job. Sent again with the same `Idempotency-Key`, it returns the first job."""
     job = await run_in_threadpool(submit, services, caller, spec, idempotency_key)
@@ -68,12 +74,25 @@ def list_jobs(
     paging: UsePaging,
     status: Annotated[list[Status] | None, Query(description="May be repeated.")] = None,
     owner: Annotated[str | None, Query(description="Only this user's.")] = None,
+    sweep: Annotated[
+        str | None, Query(description="Only this sweep's runs or, with `none`, no sweep's.")
+    ] = None,
+    setting: Annotated[int | None, Query(ge=0, lt=2**31, description="Of that sweep.")] = None,
+    history: Annotated[bool, Query(description="If false, each `history` is empty.")] = True,
 ) -> Page[Job]:
     """Yours or, for an admin, everyone's. Newest first."""
     if owner is not None and not caller.manages(owner):
         return Page[Job](data=[], has_more=False)
     owner = owner if caller.admin else caller.user
-    return services.queries.page(owner, status or (), paging.after, paging.limit)
+    return services.queries.page(
+        owner,
+        status or (),
+        paging.after,
+        paging.limit,
+        sweep=sweep,
+        setting=setting,
+        history=history,
+    )
 
 
 @router.get("/{job_id}")

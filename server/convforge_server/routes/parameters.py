@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Annotated, Protocol, TypeVar
 
-from fastapi import Depends, Query, Request
+from fastapi import Depends, Header, Query, Request
 
 from convforge_server.errors import ForbiddenError
 from convforge_server.predictions import Predictors
@@ -68,6 +68,7 @@ async def _paging(
     return Paging(after, limit)
 
 
+IdempotencyKey = Annotated[str | None, Header(min_length=1, max_length=255)]
 UseServices = Annotated[Services, Depends(_services)]
 UseCaller = Annotated[Caller, Depends(_caller)]
 UseAdmin = Annotated[Caller, Depends(_admin)]

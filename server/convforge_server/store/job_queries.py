@@ -13,6 +13,8 @@ from convforge_server.store.lines import Lines
 from convforge_server.store.tables import events, jobs, reports
 from convforge_server.store.workers import Workers
 
+NO_SWEEP = "none"
+
 # These run for every job on its way to a worker, and building one takes longer than running it.
 _ROW = sa.select(jobs).where(jobs.c.id == sa.bindparam("id"))
 _EVENTS_AFTER = (
@@ -53,7 +55,15 @@ class JobQueries:
         return self.describe_all([row])[0]
 
     def page(
-        self, owner: str | None, statuses: Collection[Status], after: str | None, limit: int
+        self,
+        owner: str | None,
+        statuses: Collection[Status],
+        after: str | None,
+        limit: int,
+        *,
+        sweep: str | None = None,
+        setting: int | None = None,
+        history: bool = True,
     ) -> Page[Job]:
         """One user's jobs or everyone's, newest first. `after` need not still exist."""
         query = sa.select(jobs).order_by(jobs.c.id.desc()).limit(limit + 1)
@@ -61,10 +71,14 @@ class JobQueries:
             query = query.where(jobs.c.owner == owner)
         if statuses:
             query = query.where(jobs.c.status.in_(set(statuses)))
+        if sweep is not None:
+            query = query.where(jobs.c.sweep_id == (None if sweep == NO_SWEEP else sweep))
+        if setting is not None:
+            query = query.where(jobs.c.setting == setting)
         if after:
             query = query.where(jobs.c.id < after)
         rows = self._all(query)
-        return Page[Job](data=self.describe_all(rows[:limit]), has_more=len(rows) > limit)
+        return Page[Job](data=self.describe_all(rows[:limit], history), has_more=len(rows) > limit)
 
     def owned(self, owner: str, job_ids: Collection[str]) -> set[str]:
         query = sa.select(jobs.c.id).where(jobs.c.id.in_(job_ids), jobs.c.owner == owner)
@@ -103,14 +117,14 @@ class JobQueries:
                 histories[event.job_id].append(Epoch.model_validate_json(event.data))
         return histories
 
-    def describe_all(self, rows: Sequence[Row]) -> list[Job]:
-        histories = self._histories(rows)
+    def describe_all(self, rows: Sequence[Row], history: bool = True) -> list[Job]:
+        histories = self._histories(rows if history else ())
         queued = [row for row in rows if row.status == "queued"]
         lines = {owner: self.lines.of(owner) for owner in {row.owner for row in queued}}
         absences = {kind: self._workers.why_none_ready(kind) for kind in {j.type for j in queued}}
         described = []
         for row in rows:
-            job = row._asdict() | {"history": histories[row.id]}
+            job = row._asdict() | {"history": histories[row.id], "sweep": row.sweep_id}
             if row.status == "queued":
                 ahead = lines[row.owner].ahead_of(row)
                 waiting = absences[row.type] or _behind(ahead)

@@ -72,19 +72,21 @@ class Lines:
         return self._read(owner)
 
     @contextmanager
-    def admitting(self, owner: str, limit: int) -> Iterator[None]:
-        """Wraps a submission. The last places are counted afresh, and given out one at a time."""
-        if self.of(owner).waiting + NEAR_LIMIT < limit:
+    def admitting(self, owner: str, limit: int, count: int = 1) -> Iterator[None]:
+        """Wraps a submission. A sweep's places, and the last ones, are counted afresh, in turn."""
+        if count == 1 and self.of(owner).waiting + NEAR_LIMIT < limit:
             yield
             return
         with self._last_places[owner]:
-            if self._read(owner).waiting >= limit:
+            if (waiting := self._read(owner).waiting) + count > limit:
                 raise QuotaError(
                     "queue_limit",
-                    f"A user may have {limit:,} jobs queued or paused at most. Wait for some of "
-                    "yours to start, or cancel some.",
+                    f"A user may have {limit:,} jobs queued or paused at most, and this would make "
+                    f"{waiting + count:,}. Wait for some of yours to start, or cancel some.",
                 )
             yield
+            if count > 1:
+                self._read(owner)
 
     def _read(self, owner: str) -> Line:
         line = self._kept[owner] = Line(read_all(self._database, _LINE, owner=owner))

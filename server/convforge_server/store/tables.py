@@ -24,13 +24,27 @@ datasets = sa.Table(
     sa.Index("datasets_by_owner", "owner", "name"),
 )
 
+sweeps = sa.Table(
+    "sweeps",
+    metadata,
+    sa.Column("id", sa.String, primary_key=True),
+    sa.Column("owner", sa.String, nullable=False),
+    sa.Column("idempotency_key", sa.String),
+    sa.Column("request_sha256", sa.String, nullable=False),
+    sa.Column("created_at", sa.Double, nullable=False),
+    sa.Column("spec", sa.JSON, nullable=False),
+    sa.Column("dataset_name", sa.String, nullable=False),
+    sa.Column("metric", sa.String, nullable=False),
+    sa.UniqueConstraint("owner", "idempotency_key", name="sweeps_idempotency"),
+)
+
 jobs = sa.Table(
     "jobs",
     metadata,
     sa.Column("id", sa.String, primary_key=True),  # sorts by time of creation
     sa.Column("owner", sa.String, nullable=False),
     sa.Column("idempotency_key", sa.String),
-    sa.Column("request_sha256", sa.String, nullable=False),
+    sa.Column("request_sha256", sa.String),
     sa.Column("type", sa.String, nullable=False),
     sa.Column("priority", sa.Integer, nullable=False),
     sa.Column("status", sa.String, nullable=False),
@@ -55,6 +69,12 @@ jobs = sa.Table(
     # These keep a job from being queued on an upload or a parent that has just been deleted.
     sa.Column("dataset_id", sa.String, sa.ForeignKey("datasets.id", ondelete="SET NULL")),
     sa.Column("parent_id", sa.String, sa.ForeignKey("jobs.id", ondelete="SET NULL")),
+    sa.Column("small", sa.Boolean, nullable=False),  # it may share a GPU
+    sa.Column("sweep_id", sa.String, sa.ForeignKey("sweeps.id")),
+    sa.Column("setting", sa.Integer),  # its place in its sweep's grid
+    sa.Column("seed", sa.BigInteger, nullable=False),
+    sa.Index("jobs_by_sweep", "sweep_id", "id"),
+    sa.Index("jobs_tally", "sweep_id", "status", "type", "started_at", "finished_at"),
     sa.Index("jobs_by_dataset", "dataset_id"),
     sa.Index("jobs_by_parent", "parent_id"),
     sa.UniqueConstraint("owner", "idempotency_key", name="jobs_idempotency"),

@@ -1,17 +1,18 @@
 """The register of workers. A row counts for as long as its supervisor's heartbeats go on."""
 
 import socket
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 
 import sqlalchemy as sa
 
 from convforge_server.ids import new_id
 from convforge_server.records import Worker, WorkerStatus, WorkerType
-from convforge_server.store.database import read_all
+from convforge_server.store.database import Row, read_all
 from convforge_server.store.tables import jobs, workers
 
 NOW = sa.extract("epoch", sa.func.now())
 NAMES: dict[WorkerType, str] = {"gpu": "GPU", "cpu": "CPU", "dataset": "dataset"}
+_RUNNING = sa.select(*jobs.c["id", "turn", "type", "worker_id"]).where(jobs.c.status == "running")
 
 
 class Workers:
@@ -47,10 +48,13 @@ class Workers:
         rows = read_all(self._database, sa.select(workers.c.id, self._alive.label("alive")))
         return {row.id: row.alive for row in rows}
 
+    def running_jobs(self) -> Sequence[Row]:
+        """Each one's `id`, `turn`, `type` and `worker_id`."""
+        return read_all(self._database, _RUNNING)
+
     def all(self) -> list[Worker]:
         """Leaves out the rows that only say why a device has no worker."""
-        running = sa.select(jobs.c.id, jobs.c.worker_id).where(jobs.c.status == "running")
-        rows, held = read_all(self._database, self._live_rows), read_all(self._database, running)
+        rows, held = read_all(self._database, self._live_rows), self.running_jobs()
         return [
             Worker(**row._asdict(), jobs=[job.id for job in held if job.worker_id == row.id])
             for row in rows

@@ -1,5 +1,7 @@
 """A worker's recent datasets. A GPU keeps its own copy of one for as long as the object lives."""
 
+import threading
+
 from convforge_engine.data.dataset import Dataset
 from convforge_engine.data.named import NAMED
 from convforge_engine.errors import DatasetError
@@ -16,6 +18,7 @@ class RecentDatasets:
         self._patience = Patience()
         self._budget_mb = services.settings.dataset_memory_mb
         self._loaded: dict[str, Dataset] = {}  # by name or folder, least recently used first
+        self.lock = threading.RLock()
 
     def get(self, dataset_id: str) -> Dataset:
         """The dataset asked for always stays, even if it alone is over the budget."""
@@ -23,19 +26,21 @@ class RecentDatasets:
             key = self._services.arrays.key(dataset_id)
         except RefusalError as error:
             raise DatasetError(str(error)) from error
-        loaded = self._loaded.pop(key, None)
-        self._loaded[key] = loaded or self._patience.storage(
-            STORAGE_WAIT_SECONDS, lambda: self._services.arrays.load(key)
-        )
-        while len(self._loaded) > 1 and self._megabytes() > self._budget_mb:
-            del self._loaded[next(iter(self._loaded))]
-        return self._loaded[key]
+        with self.lock:
+            loaded = self._loaded.pop(key, None)
+            self._loaded[key] = loaded or self._patience.storage(
+                STORAGE_WAIT_SECONDS, lambda: self._services.arrays.load(key)
+            )
+            while len(self._loaded) > 1 and self._megabytes() > self._budget_mb:
+                del self._loaded[next(iter(self._loaded))]
+            return self._loaded[key]
 
     def drop_deleted(self) -> None:
         """A deleted dataset's disk space is not free while a process has its arrays mapped."""
-        for key in list(self._loaded):
-            if key not in NAMED and not self._services.files.exists(key):
-                del self._loaded[key]
+        with self.lock:
+            for key in list(self._loaded):
+                if key not in NAMED and not self._services.files.exists(key):
+                    del self._loaded[key]
 
     def _megabytes(self) -> float:
         splits = [split for each in self._loaded.values() for split in each.splits.values()]

@@ -11,12 +11,16 @@ from convforge_server.queue import Attempt
 from convforge_server.records import Failure
 
 
+class SharedFaultError(Exception):
+    """The GPU failed under several jobs, and which of them caused it is unknown."""
+
+
 @contextmanager
 def recording_failure(attempt: Attempt, fail: Callable[[Attempt, Failure], None]) -> Iterator[None]:
     """Lets through only the exceptions after which the process must be replaced."""
     try:
         yield
-    except DBAPIError:
+    except (DBAPIError, SharedFaultError):
         raise  # not the work's fault: it is requeued once this worker has gone
     except Exception as error:
         fail(attempt, _failure(error))

@@ -9,7 +9,8 @@ from convforge_server.worker.orders import Orders
 class Opening:
     def __init__(self, device_type: DeviceType, orders: Orders) -> None:
         self.type = device_type
-        # CUDA's current context belongs to a thread, so one thread does all the device's work.
-        self.thread = ThreadPoolExecutor(max_workers=1)
+        self.places = orders.settings.gpu_jobs_at_once if device_type == "gpu" else 1
+        # CUDA's current context belongs to a thread, so the device's work stays on these few.
+        self.threads = ThreadPoolExecutor(self.places)
         kernels = orders.settings.data_dir / "kernels"
-        self.device = self.thread.submit(open_device, device_type, orders.gpu_index, kernels)
+        self.device = self.threads.submit(open_device, device_type, orders.gpu_index, kernels)

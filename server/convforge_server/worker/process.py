@@ -1,6 +1,6 @@
 """A worker process: sets itself up once, then takes work from its queue until it is ended.
 
-Told to stop, it first saves the job that it is running. However it ends, a supervisor requeues
+Told to stop, it first saves the jobs that it is running. However it ends, a supervisor requeues
 whatever it still held.
 """
 
@@ -9,8 +9,8 @@ import logging
 import os
 import signal
 import threading
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from functools import partial
 from typing import NamedTuple, NoReturn
 
@@ -19,6 +19,7 @@ from convforge_server.datasets import DELETED_TOPIC
 from convforge_server.lifeline import when_input_closes
 from convforge_server.logs import about, configure_logging
 from convforge_server.queue import Attempt
+from convforge_server.records import WorkerType
 from convforge_server.services import Services
 from convforge_server.worker.opening import Opening
 from convforge_server.worker.orders import Orders
@@ -64,17 +65,13 @@ def work(orders: Orders, opening: Opening | None) -> NoReturn:
         signal.signal(signal.SIGTERM, on_sigterm)
 
     def run(attempt: Attempt) -> None:
-        with about(attempt.id, "dataset" if orders.type == "dataset" else "job"):
-            try:
-                if not stopping.is_set():
-                    skill.run(attempt)
-                # One that was taken for dead would have each later job taken from it too.
-                taken_for_dead = orders.worker_id not in patience.database(workers.registered)
-            except Exception:
-                log.exception("ends its %s worker", orders.type)
-                os._exit(1)
+        with _ending_on_error(attempt, orders.type):
+            if not stopping.is_set():
+                skill.run(attempt)
+            # One that was taken for dead would have each later job taken from it too.
+            taken_for_dead = orders.worker_id not in patience.database(workers.registered)
         if stopping.is_set() or taken_for_dead:
-            stop(0)
+            stop(STOP_SECONDS)
 
     def on_ready() -> None:
         gc.freeze()  # or full collections would pause jobs to scan every imported module
@@ -84,6 +81,16 @@ def work(orders: Orders, opening: Opening | None) -> NoReturn:
         log.info("%s worker ready: %s", orders.type, skill.device)
 
     services.queue.consume(orders.type, orders.worker_id, run, on_ready)
+
+
+@contextmanager
+def _ending_on_error(attempt: Attempt, worker_type: WorkerType) -> Iterator[None]:
+    with about(attempt.id, "dataset" if worker_type == "dataset" else "job"):
+        try:
+            yield
+        except Exception:
+            log.exception("ends its %s worker", worker_type)
+            os._exit(1)
 
 
 def _decoding(services: Services) -> _Skill:
@@ -106,16 +113,20 @@ def _training(services: Services, worker_id: str, opening: Opening) -> _Skill:
             _ = dataset.normalisation, [split.digests for split in dataset.splits.values()]
     device = opening.device.result()
     if opening.type == "cpu":
-        opening.thread.submit(os.nice, NICENESS)
-    runner = Runner(services, worker_id, device, datasets)
+        opening.threads.submit(os.nice, NICENESS)
+    runner = Runner(services, worker_id, device, datasets, opening.places)
 
     def free_deleted() -> None:
         with services.bell.listen(DELETED_TOPIC) as listener:
             while listener.take():
-                opening.thread.submit(datasets.drop_deleted)
+                opening.threads.submit(datasets.drop_deleted)
 
     def run(attempt: Attempt) -> None:
-        opening.thread.submit(runner.run, attempt).result()
+        def guarded(turn: Callable[[], None]) -> None:
+            with _ending_on_error(attempt, opening.type):
+                turn()
+
+        runner.run(attempt, lambda turn: opening.threads.submit(guarded, turn))
 
     threading.Thread(target=free_deleted, daemon=True).start()
     return _Skill(device.name, run, runner.stop)

@@ -3,6 +3,7 @@
 import math
 import os
 import sys
+import threading
 import time
 from contextlib import suppress
 from enum import StrEnum
@@ -19,12 +20,30 @@ class Doing(StrEnum):
 
 
 class Pulse:
+    """Speaks for the thread that has been at work and silent longest, so that jobs which get on
+    cannot hide one that hangs beside them."""
+
     def __init__(self) -> None:
-        self.doing = Doing.COMPUTING
+        self._lock = threading.Lock()
+        self._at_work: dict[int, Doing] = {}  # by thread, the longest silent first
+        self._sent: Doing | None = None
         self._sent_at = -math.inf
 
     def __call__(self, doing: Doing) -> None:
-        if doing != self.doing or time.monotonic() - self._sent_at > REPEAT_SECONDS:
-            self.doing, self._sent_at = doing, time.monotonic()
+        with self._lock:
+            thread = threading.get_ident()
+            was_longest = next(iter(self._at_work), thread) == thread
+            self._at_work.pop(thread, None)
+            if doing != Doing.WAITING:
+                self._at_work[thread] = doing
+            if was_longest:
+                self._send(next(iter(self._at_work.values()), Doing.WAITING))
+
+    def again(self) -> None:
+        self(self._at_work.get(threading.get_ident(), Doing.WAITING))
+
+    def _send(self, doing: Doing) -> None:
+        if doing != self._sent or time.monotonic() - self._sent_at > REPEAT_SECONDS:
+            self._sent, self._sent_at = doing, time.monotonic()
             with suppress(BrokenPipeError):  # the supervisor has gone, and this worker is stopping
                 os.write(sys.stdout.fileno(), f"{doing}\n".encode())

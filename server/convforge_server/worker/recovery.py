@@ -33,7 +33,7 @@ class Recovery:
                 self.release(worker_id, lost=True)
         if time.monotonic() - self._strays_at > STRAYS_SECONDS:
             self._strays_at = time.monotonic()
-            taken = self._services.queue.taken()  # first: a worker registers before it takes any
+            taken = self._held()  # first: a worker registers before it takes any
             registered = self._services.workers.registered()
             for worker_id, queue, attempt in taken:
                 if worker_id not in registered:
@@ -41,10 +41,16 @@ class Recovery:
 
     def release(self, worker_id: str, *, lost: bool) -> None:
         """Safe to repeat. The row goes last, so that an interrupted release is done again."""
-        for holder, queue, attempt in self._services.queue.taken():
+        for holder, queue, attempt in self._held():
             if holder == worker_id:
                 self._requeue(queue, attempt, lost=lost)
         self._services.workers.remove(worker_id)
+
+    def _held(self) -> list[tuple[str, str, Attempt]]:
+        """A small job leaves the queue once it has started, so the queue is read first."""
+        taken, running = self._services.queue.taken(), self._services.workers.running_jobs()
+        started = [(job.worker_id, job.type, Attempt(job.id, job.turn)) for job in running]
+        return list(dict.fromkeys(taken + started))
 
     def _in_touch(self) -> bool:
         return time.monotonic() - self._beat_at < self._timeout / 2

@@ -8,9 +8,9 @@ from collections.abc import Callable, Generator
 from contextlib import closing
 from typing import TypeVar
 
-from convforge_engine import training
+from convforge_engine import start, training
 from convforge_engine.backend import Device
-from convforge_engine.errors import InvalidModelError
+from convforge_engine.errors import GpuFaultError, InvalidModelError, OutOfMemoryError
 from convforge_engine.resumption import Checkpoint, Epoch
 from convforge_server import VERSION
 from convforge_server.logs import about
@@ -19,49 +19,89 @@ from convforge_server.records import Failure, JobSpec, Progress, Result
 from convforge_server.services import Services
 from convforge_server.store.database import Row
 from convforge_server.worker.datasets import RecentDatasets
-from convforge_server.worker.failures import recording_failure
+from convforge_server.worker.failures import SharedFaultError, recording_failure
 from convforge_server.worker.fairness import Fairness
 from convforge_server.worker.outages import Patience
+from convforge_server.worker.places import Places
 from convforge_server.worker.pulse import Doing, Pulse
 from convforge_server.worker.reporter import Reporter
 
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
+Launch = Callable[[Callable[[], None]], object]
 
 CHECKPOINT_SHARE = 0.05  # of a job's time at most; a large network's checkpoints are spaced out
 STORAGE_WAIT_SECONDS = (10.0, 300.0)  # the least and most, for a file store that is full or away
 
 
 class Runner:
-    """What a worker keeps from one job to the next."""
+    """What a worker keeps from one job to the next. It has `places` for small jobs."""
 
     def __init__(
-        self, services: Services, worker_id: str, device: Device, datasets: RecentDatasets
+        self,
+        services: Services,
+        worker_id: str,
+        device: Device,
+        datasets: RecentDatasets,
+        places: int = 1,
     ) -> None:
         self.services = services
         self.worker_id = worker_id
         self.device = device
         self.datasets = datasets
         self.pulse = Pulse()
-        self.patience = Patience(lambda: self.pulse(self.pulse.doing))
+        self.patience = Patience(self.pulse.again)
         self.fairness = Fairness(services.database, services.settings.turn_seconds)
         self.stopping = threading.Event()
-        self.training = threading.Lock()  # held while there is progress to lose
+        self.training = Places(places)  # held while there is progress to lose
+        self._places = Places(places)
 
-    def run(self, attempt: Attempt) -> None:
-        """If this raises, the process cannot be trusted with another job."""
-        with about(attempt.id):
-            if row := self.patience.database(self._start, attempt):
-                with recording_failure(attempt, self._fail):
-                    _Turn(self, attempt, row).run()
-        self.pulse(Doing.WAITING)
+    def run(self, attempt: Attempt, launch: Launch = lambda turn: turn()) -> None:
+        """Starts the job, has `launch` run its turn, and returns once there is room for another.
+
+        If the turn raises, the process cannot be trusted with another job, and gets no room.
+        """
+        alone = self._places.count == 1 or not self._may_share(attempt)
+        self._places.take(attempt, alone=alone)
+        if not self.stopping.is_set() and (row := self.patience.database(self._start, attempt)):
+            launch(lambda: self._run_turn(attempt, row, alone))
+        else:
+            self._places.leave(attempt)
+        self._places.wait_for_room()
 
     def stop(self, seconds: float) -> None:
-        """From another thread. Waits until a job that is training has been saved and requeued."""
+        """From another thread. Waits until jobs that are training have been saved and requeued."""
         self.stopping.set()
-        if self.training.acquire(timeout=seconds):
-            self.training.release()
+        self.training.wait_until_empty(seconds)
+
+    def _may_share(self, attempt: Attempt) -> bool:
+        """Only in its first turn: one that comes back may have cost a worker, or still be here."""
+        row = self.patience.database(self.services.jobs.waiting, attempt)
+        return row is None or (row.small and row.turn == 1)
+
+    def _run_turn(self, attempt: Attempt, row: Row, alone: bool) -> None:
+        with about(attempt.id), recording_failure(attempt, self._fail):
+            if alone:
+                _Turn(self, attempt, row).run()
+            elif not self._run_beside_others(attempt, row):
+                self.pulse(Doing.WAITING)
+                self._places.take(attempt, alone=True)
+                if latest := self.patience.database(self.services.jobs.running, attempt):
+                    _Turn(self, attempt, latest).run()
+        self.pulse(Doing.WAITING)
+        self._places.leave(attempt)
+
+    def _run_beside_others(self, attempt: Attempt, row: Row) -> bool:
+        """False if it lacked memory, which it may find alone."""
+        try:
+            _Turn(self, attempt, row).run()
+        except (OutOfMemoryError, MemoryError):
+            log.info("lacks memory beside other jobs, and goes on alone")
+            return False
+        except GpuFaultError as error:
+            raise SharedFaultError from error
+        return True
 
     def _start(self, attempt: Attempt) -> Row | None:
         jobs = self.services.jobs
@@ -91,7 +131,7 @@ class _Turn:
         self._giving_way = False
         self._began = time.perf_counter()
         self._known_epochs = 0
-        if row.turn > 1:
+        if row.turn > 1 or row.progress["step"]:
             self._known_epochs = len(self._database(self._services.queries.describe, row).history)
         self._reporter = Reporter(self._jobs, attempt, Progress(**row.progress), self._known_epochs)
 
@@ -103,7 +143,7 @@ class _Turn:
             event = next(events)
             runner.fairness.begin_turn()
             self._checkpoint_at = time.monotonic() + self._services.settings.checkpoint_seconds
-            with runner.training:
+            with runner.training.shared(self._attempt):
                 while not isinstance(event, training.Finished):
                     runner.pulse(Doing.ON_GPU if self._row.type == "gpu" else Doing.COMPUTING)
                     if not self._handle(event):
@@ -116,6 +156,8 @@ class _Turn:
         spec = JobSpec.model_validate(self._row.spec | {"model": self._row.blocks})
         dataset = self._storage(self._runner.datasets.get, spec.dataset)
         parent = self._storage(self._services.trained_model, spec.parent) if spec.parent else None
+        with self._runner.datasets.lock:  # or each job beside this one would draw its own splits
+            start.copies(start.job_dataset(spec, dataset, parent))
         resume = self._read_checkpoint()
         # An epoch that ended just as the job was paused is in the checkpoint alone.
         for epoch in resume.position.history[self._known_epochs :] if resume else ():

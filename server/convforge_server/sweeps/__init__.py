@@ -1,0 +1,1 @@
+"""Sweeps: a grid of settings times seeds, each run an ordinary job."""

@@ -1,0 +1,75 @@
+"""Spells out a sweep's request: its seeds, its settings, and the job that each setting is."""
+
+import json
+import math
+from itertools import product
+from typing import Any
+
+from convforge_engine.spec import MAX_SEED
+from convforge_server.errors import InvalidError
+from convforge_server.sweeps.records import MAX_RUNS, MAX_SETTINGS, SweepSpec, Values
+
+
+def spelled_out(request: SweepSpec) -> tuple[SweepSpec, list[int]]:
+    """The request with its seeds listed, and those seeds. Refuses a grid that is too large."""
+    grid = request.grid
+    seeds = request.seeds
+    if not isinstance(seeds, list):
+        first = request.job.get("seed", 1)
+        if type(first) is not int or not 0 <= first <= MAX_SEED + 1 - seeds:
+            raise _invalid("job.seed", f"Give a whole number from 0 to {MAX_SEED + 1 - seeds}.")
+        seeds = list(range(first, first + seeds))
+    if len(set(seeds)) < len(seeds):
+        raise _invalid("seeds", "A seed is listed twice, and would count twice.")
+    if "seed" in grid:
+        raise _invalid("grid.seed", "A seed is luck, not a setting. List these as `seeds`.")
+    for path, values in grid.items():
+        if not values:
+            raise _invalid(f"grid.{path}", "Give at least one value.")
+    count = math.prod(map(len, grid.values()))
+    if count > MAX_SETTINGS:
+        raise _invalid("grid", f"It has {count:,} settings; the limit is {MAX_SETTINGS:,}.")
+    if (runs := count * len(seeds)) > MAX_RUNS:
+        raise _invalid("seeds", f"This makes {runs:,} runs; the limit is {MAX_RUNS:,}.")
+    for path, values in grid.items():
+        if any(values.index(value) < place for place, value in enumerate(values)):
+            raise _invalid(f"grid.{path}", "A value is listed twice.")
+    return request.model_copy(update={"seeds": seeds}), seeds
+
+
+def settings_of(spec: SweepSpec) -> list[Values]:
+    """The grid's last field changes fastest. An empty grid has one setting."""
+    return [dict(zip(spec.grid, each, strict=True)) for each in product(*spec.grid.values())]
+
+
+def job_with(job: dict[str, Any], values: Values) -> dict[str, Any]:
+    """A whole field is set before its parts, so `optimizer` and `optimizer.momentum` combine."""
+    for path in sorted(values, key=len):
+        job = _with(job, path.split("."), values[path], path)
+    return job
+
+
+def in_words(values: Values) -> str:
+    return ", ".join(f"{path}={as_text(value)}" for path, value in values.items())
+
+
+def as_text(value: object) -> str:
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+
+
+def _with(whole: Any, steps: list[str], value: object, path: str) -> Any:
+    """A copy. It shares with `whole` the parts that it does not change."""
+    if not steps:
+        return value
+    step, *rest = steps
+    if isinstance(whole, list) and step in map(str, range(len(whole))):
+        index = int(step)
+        return [*whole[:index], _with(whole[index], rest, value, path), *whole[index + 1 :]]
+    if isinstance(whole, dict) and not step.isdigit() and len(rest) < 3:
+        return whole | {step: _with(whole.get(step, {}), rest, value, path)}
+    advice = " To vary a block, give `model` as a list of blocks; they count from 0."
+    raise _invalid(f"grid.{path}", "The job has no such part." + advice * path.startswith("model"))
+
+
+def _invalid(field: str, message: str) -> InvalidError:
+    return InvalidError("invalid_request", message, field)
