@@ -13,6 +13,8 @@ from convforge_server.queue import Attempt, Entry
 from convforge_server.settings import read_settings
 from convforge_server.store.batches import Batches
 from convforge_server.store.database import open_postgres
+from convforge_server.store.inserts import insert_and_read
+from convforge_server.store.tables import datasets
 from tests.backends import free_ports
 from tests.live_server import ENDLESS, QUICK, LiveServer, under_way, until
 
@@ -43,7 +45,7 @@ def test_a_bell_reaches_other_machines_even_after_a_restart(postgres):
     here, there = PostgresBell(url), PostgresBell(url)
 
     def hear(word):
-        until(lambda: select.select([listener], [], [], 0)[0] and word in listener.take(), 10)
+        until(lambda: select.select([listener], [], [], 0)[0] and word in listener.take(), word)
 
     with there.listen("news") as listener:
         for word in ("before", "after"):
@@ -146,3 +148,17 @@ def test_one_bad_write_does_not_fail_those_that_shared_its_transaction():
     assert isinstance(outcomes.pop(3).exception(), IntegrityError)
     assert [outcome.result() for outcome in outcomes] == [0, -1, -2, -4, -5]
     assert max(map(len, written)) >= 3
+
+
+def test_rows_inserted_together_are_stored_as_they_were_given(any_services):
+    texts = ["plain", "", "null", 'caf\u00e9 "\\ \U0001f600\n', "\\u0000"]
+    rows = [
+        {"id": str(9 - number), "owner": text, "name": text, "upload_sha256": "", "status": ""}
+        | {"attempt": number, "workers_lost": 0, "uploaded_at": 1e9 + number / 7, "folder": None}
+        | {"summary": {text: [f"{text}\0", 0.1, None]}, "shared": not text, "stored_bytes": 2**40}
+        for number, text in enumerate(texts)
+    ]
+    with any_services.database.begin() as transaction:
+        stored = insert_and_read(transaction, datasets, rows)
+    left_out = {"progress": None, "error": None}
+    assert [row._asdict() for row in stored] == [row | left_out for row in rows]

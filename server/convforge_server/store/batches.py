@@ -1,14 +1,18 @@
-"""Group commit: writes that arrive while one is under way share the next transaction."""
+"""Group commit: writes that arrive together share a transaction."""
 
+import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from queue import SimpleQueue
+from contextlib import suppress
+from queue import Empty, SimpleQueue
 from typing import Generic, TypeVar
 
 from sqlalchemy.exc import DataError, IntegrityError
 
 Item = TypeVar("Item")
 Outcome = TypeVar("Outcome")
+
+GATHER_SECONDS = 0.01  # from one batch's end, for its crowd to come back
 
 
 class Batches(Generic[Item, Outcome]):
@@ -17,17 +21,29 @@ class Batches(Generic[Item, Outcome]):
         self._write_all = write_all
         self._waiting: SimpleQueue[tuple[Item, Future[Outcome]]] = SimpleQueue()
         self._writer = ThreadPoolExecutor(max_workers=1)
+        self._crowd = 0  # the writes under way as the last batch ended
+        self._gather_until = 0.0
 
     def write(self, item: Item) -> Outcome:
-        """Returns once it is committed. A write that is alone waits for no other."""
+        """Returns once it is committed. A writer that is alone waits for no other."""
         outcome: Future[Outcome] = Future()
         self._waiting.put((item, outcome))
         self._writer.submit(self._write_waiting)
         return outcome.result()
 
     def _write_waiting(self) -> None:
-        if batch := [self._waiting.get() for _ in range(self._waiting.qsize())]:
+        if batch := self._gather():
             self._write(batch)
+
+    def _gather(self) -> list[tuple[Item, Future[Outcome]]]:
+        """Without the wait, busy clients settle into two groups that take turns, and a transaction
+        costs several times what one more item in it does."""
+        batch: list[tuple[Item, Future[Outcome]]] = []
+        with suppress(Empty):
+            while len(batch) < self._crowd:
+                seconds = max(self._gather_until - time.monotonic(), 0)
+                batch.append(self._waiting.get(timeout=seconds))
+        return batch + [self._waiting.get() for _ in range(self._waiting.qsize())]
 
     def _write(self, batch: list[tuple[Item, Future[Outcome]]]) -> None:
         try:
@@ -40,5 +56,7 @@ class Batches(Generic[Item, Outcome]):
                 else:
                     future.set_exception(error)
         else:
+            self._crowd = len(batch) + self._waiting.qsize()
+            self._gather_until = time.monotonic() + GATHER_SECONDS
             for (_, future), outcome in zip(batch, outcomes, strict=True):
                 future.set_result(outcome)
