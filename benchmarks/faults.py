@@ -18,7 +18,6 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
-from importlib import import_module
 from itertools import cycle, islice
 from pathlib import Path
 from typing import Any
@@ -28,7 +27,7 @@ import numpy as np
 import psutil
 from httpx_sse import EventSource
 
-from benchmarks.cluster import Server, until
+from benchmarks.cluster import DATABASES, Server, database_server, until
 
 Json = dict[str, Any]
 
@@ -104,6 +103,7 @@ class FaultRun:
 
         self.apis = [start("api", machine) for machine in range(plan.machines)]
         self.supervisors = [start("worker --type cpu", machine) for machine in range(plan.machines)]
+        self.urls = [api.url for api in self.apis]
 
     def run(self) -> list[str]:
         """Returns what went wrong."""
@@ -133,9 +133,9 @@ class FaultRun:
         """Tries each API in turn until one can answer."""
 
         def answer() -> httpx.Response | None:
-            for api in random.sample(self.apis, len(self.apis)):
+            for url in random.sample(self.urls, len(self.urls)):
                 with suppress(httpx.TransportError):
-                    response = self.http.request(method, api.url + path, **options)
+                    response = self.http.request(method, url + path, **options)
                     if response.status_code != 503:
                         return response.raise_for_status()
             return None
@@ -209,7 +209,7 @@ class FaultRun:
 
     def all_started(self) -> bool:
         with suppress(httpx.TransportError):
-            if all(self.http.get(f"{api.url}/health").is_success for api in self.apis):
+            if all(self.http.get(f"{url}/health").is_success for url in self.urls):
                 return all(len(supervisor.family()) > 1 for supervisor in self.supervisors)
         return False
 
@@ -291,15 +291,11 @@ def run(plan: Plan, folder: Path, postgres: Any = None) -> list[str]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--database", choices=["sqlite", "postgresql"], default="sqlite")
+    parser.add_argument("--database", choices=DATABASES, default="sqlite")
     for name, default in vars(Plan()).items():
         parser.add_argument(f"--{name.replace('_', '-')}", type=int, default=default)
     options = vars(parser.parse_args())
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that PostgreSQL is stopped
-    with ExitStack() as stack:
-        postgres = None
-        if options.pop("database") == "postgresql":
-            postgres = stack.enter_context(import_module("tests.backends").Postgres(durable=True))
+    with database_server(options.pop("database")) as postgres:
         folder, began = Path(tempfile.mkdtemp(prefix="convforge-faults-")), time.monotonic()
         print(f"The servers' log is {folder}/servers.log, and stays if anything goes wrong.")
         if problems := run(Plan(**options), folder, postgres):

@@ -20,8 +20,8 @@ from typing import Any, NamedTuple
 
 import psutil
 
-from benchmarks.cluster import Server, until
-from convforge_client import Client, Epoch, Job, Progress, UnreachableError
+from benchmarks.cluster import DATABASES, Server, database_server, until
+from convforge_client import Client, Epoch, Job, Progress
 
 RECOVERY_SECONDS = 10
 LEVEL_MB = 20  # how far memory may rise once every kind of job has run a few times
@@ -53,10 +53,7 @@ class Survival:
         return self.client.train(**self.size.job | {"type": self.type} | fields)
 
     def worker_pid(self) -> int | None:
-        try:
-            workers = [worker for worker in self.client.workers() if worker.type == self.type]
-        except UnreachableError:
-            return None
+        workers = [worker for worker in self.client.workers() if worker.type == self.type]
         return next((worker.pid for worker in workers if worker.status == "ready"), None)
 
     def start(self) -> bool:
@@ -174,6 +171,7 @@ def _passes(title: str, part: Callable[[], bool], seconds: int) -> bool:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--type", choices=list(SIZES), default="gpu")
+    parser.add_argument("--database", choices=DATABASES, default="sqlite")
     parser.add_argument("--seconds", type=int, default=68, help="after which it gives up")
     options = parser.parse_args()
     sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
@@ -182,7 +180,10 @@ def main() -> None:
         "CONVFORGE_DATASET_DIR": os.environ.get("CONVFORGE_DATASET_DIR", ""),
         "CONVFORGE_CHECKPOINT_SECONDS": "0.2",  # the jobs are shorter than the usual interval
     }
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory() as folder, database_server(options.database) as postgres:
+        if postgres:
+            settings["CONVFORGE_DATABASE_URL"] = postgres.new_database()
+        print(f"The database is {options.database}.")
         log = Path(folder, "output.log")
         server = Server("run", Path(folder, "data"), settings, log)
         with Client(server.url, token="") as client:

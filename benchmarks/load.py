@@ -9,21 +9,19 @@ import asyncio
 import gc
 import os
 import random
-import signal
 import statistics
 import sys
 import tempfile
 import time
 from collections.abc import AsyncIterator
 from contextlib import ExitStack, asynccontextmanager
-from importlib import import_module
 from pathlib import Path
 from typing import Any
 
 import aiohttp
 import sqlalchemy as sa
 
-from benchmarks.cluster import Server, until
+from benchmarks.cluster import DATABASES, Server, database_server
 from convforge_client import Client
 from convforge_server.ids import new_id
 from convforge_server.services import Services
@@ -37,25 +35,22 @@ READS_A_SECOND = 50
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--database", choices=["sqlite", "postgresql"], default="sqlite")
+    parser.add_argument("--database", choices=DATABASES, default="sqlite")
     parser.add_argument("--stored", type=int, default=100_000)
     parser.add_argument("--queued", type=int, default=10_000)
     parser.add_argument("--streams", type=int, default=500)
     parser.add_argument("--submitters", type=int, default=8, help="Connections that submit.")
     parser.add_argument("--seconds", type=float, default=10, help="Of each timed part.")
     options = parser.parse_args()
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that PostgreSQL is stopped
     with ExitStack() as stack:
-        folder, url = Path(stack.enter_context(tempfile.TemporaryDirectory())), None
-        if options.database == "postgresql":
-            postgres = import_module("tests.backends").Postgres(durable=True)
-            url = stack.enter_context(postgres).new_database()
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        postgres = stack.enter_context(database_server(options.database))
+        url = postgres and postgres.new_database()
         settings = {"CONVFORGE_DATABASE_URL": url or ""}
         api = Server("api", folder, settings, folder / "log")
         stack.callback(api.stop)
         worker = Server("worker --type=cpu", folder, settings, folder / "log")
         stack.callback(worker.stop)
-        until(lambda: "listening" in (folder / "log").read_text(), "the API")
         with Client(api.url) as client:
             original = client.train(**JOB)
             original.wait()

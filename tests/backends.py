@@ -15,7 +15,7 @@ from pathlib import Path
 import httpx
 import psycopg
 
-from tests.live_server import until
+from benchmarks.cluster import until
 
 LOOPBACK = "127.0.0.1"
 

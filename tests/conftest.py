@@ -72,6 +72,9 @@ def _shared_server(tmp_path_factory, default_backend):
 def server(_shared_server):
     """A real server with one CPU worker. Each test finds it without any job or upload."""
     yield _shared_server
+    for sweep in list(_shared_server.client.sweeps()):
+        _shared_server.http.post(f"/sweeps/{sweep.id}/cancel")
+        sweep.delete()
     for job in list(_shared_server.client.jobs()):
         if job.status in ("queued", "running", "paused"):
             _shared_server.http.post(f"/jobs/{job.id}/cancel")

@@ -1,27 +1,23 @@
 """Runs the real server and the real CLI as processes, and waits for what they do."""
 
-import os
 import socket
 import subprocess
 import sys
-import time
 
 import httpx
 
+from benchmarks import cluster
+from benchmarks.cluster import Server, until
 from convforge_client import Client, Epoch
 
 QUICK = {"type": "cpu", "model": [{"type": "dense", "units": 16}], "epochs": 3, "batch_size": 128}
 ENDLESS = QUICK | {"epochs": 10_000, "batch_size": 8}
 CLI = [sys.executable, "-m", "convforge_client"]
-SERVER = [sys.executable, "-m", "convforge_server"]
-OWN_SETTINGS = ("CONVFORGE_", "AWS_", "FSSPEC_", "PG")
+NO_GPU = {"CUDA_VISIBLE_DEVICES": ""}
 
 
 def environment(**settings):
-    """Ours, less the developer's own settings, cloud keys and any GPU."""
-    inherited = {k: v for k, v in os.environ.items() if not k.startswith(OWN_SETTINGS)}
-    closed = {"CUDA_VISIBLE_DEVICES": "", "AWS_EC2_METADATA_DISABLED": "true"}
-    return inherited | closed | {k: str(v) for k, v in settings.items()}
+    return cluster.environment(NO_GPU | settings)
 
 
 def run(*command, **settings):
@@ -29,15 +25,6 @@ def run(*command, **settings):
     done = subprocess.run(list(map(str, command)), env=env, capture_output=True, text=True)
     assert "Traceback" not in done.stdout + done.stderr
     return done
-
-
-def until(condition, seconds=60):
-    """Returns the condition's first true value."""
-    deadline = time.monotonic() + seconds
-    while not (value := condition()):
-        assert time.monotonic() < deadline, "waited too long"
-        time.sleep(0.02)
-    return value
 
 
 def problem(response, status):
@@ -53,17 +40,13 @@ def under_way(job):
     return job
 
 
-class LiveServer:
+def cpu_worker(data_dir, **settings):
+    return Server("worker --type=cpu", data_dir, NO_GPU | settings)
+
+
+class LiveServer(Server):
     def __init__(self, data_dir, command="run", port=0, token=None, **settings):
-        self.data_dir = data_dir
-        self.process = subprocess.Popen(
-            [*SERVER, command, f"--port={port}", f"--data-dir={data_dir}", "--attached"],
-            env=environment(**settings),
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            text=True,
-        )
-        self.url = self.process.stdout.readline().split()[-1]
+        super().__init__(command, data_dir, NO_GPU | settings, port=port)
         self.port = httpx.URL(self.url).port
         self.client = Client(self.url, token=token) if token else Client(self.url)
         headers = {"Authorization": f"Bearer {token}"} if token else {}
@@ -75,7 +58,7 @@ class LiveServer:
     def __exit__(self, *_):
         self.client.close()
         self.http.close()
-        self.process.communicate(timeout=30)
+        self.stop()
 
     def decoded(self, response):
         """The dataset that an upload became, ready or failed."""

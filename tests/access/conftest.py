@@ -1,4 +1,3 @@
-import subprocess
 from contextlib import ExitStack
 from functools import cached_property
 from itertools import count
@@ -11,7 +10,7 @@ from convforge_engine.data.named import NAMED
 from convforge_server.records import Caller
 from convforge_server.store.database import open_postgres, open_sqlite
 from convforge_server.store.tokens import Tokens
-from tests.live_server import QUICK, SERVER, LiveServer, environment
+from tests.live_server import QUICK, LiveServer, cpu_worker
 from tests.photos import parts, photos
 
 LIMITS = {"CONVFORGE_MAX_QUEUED_JOBS": 5, "CONVFORGE_MAX_STORED_MB": 1}
@@ -57,24 +56,23 @@ class Site:
 
     @cached_property
     def owner(self):
-        """A user with an upload, `dataset`, and a `job` that has succeeded on it."""
+        """A user with an upload, `dataset`, and a `job` and a `sweep` that have succeeded on it."""
         self.start_worker()
         user = self.user()
         user.dataset = user.upload()
         user.job = user.client.train(user.dataset, **QUICK)
+        user.sweep = user.client.sweep(user.dataset, **QUICK)
         user.job.wait()
+        user.sweep.wait()
+        user.ids = user.job.id, user.dataset, user.sweep.id
         return user
 
     def start_worker(self):
-        self._worker = self._worker or subprocess.Popen(
-            [*SERVER, "worker", "--type=cpu", f"--data-dir={self.data_dir}", "--attached"],
-            env=environment(**self.settings),
-            stdin=subprocess.PIPE,
-        )
+        self._worker = self._worker or cpu_worker(self.data_dir, **self.settings)
 
     def stop_worker(self):
         if self._worker:
-            self._worker.communicate(timeout=30)
+            self._worker.stop()
             self._worker = None
 
 

@@ -9,8 +9,9 @@ from contextlib import contextmanager
 import httpx
 import pytest
 
+from benchmarks.cluster import SERVER
 from convforge_client import ApiError, Client, ConvforgeError
-from tests.live_server import CLI, SERVER, environment, problem, run
+from tests.live_server import CLI, environment, problem, run
 
 
 @contextmanager

@@ -1,5 +1,7 @@
 """What each user may see and do."""
 
+import re
+
 import pytest
 
 from convforge_client import ApiError
@@ -13,9 +15,9 @@ def routes(site):
     return [(method.upper(), path) for path, methods in paths.items() for method in methods]
 
 
-def ask(http, method, path, job_id, dataset_id, **options):
+def ask(http, method, path, job_id, dataset_id, sweep_id, **options):
     files = parts(photos(1)) if path.endswith("predict") else None
-    path = path.format(job_id=job_id, dataset_id=dataset_id)
+    path = path.format(job_id=job_id, dataset_id=dataset_id, sweep_id=sweep_id)
     return http.request(method, path, files=files, **options)
 
 
@@ -24,7 +26,7 @@ def ask(http, method, path, job_id, dataset_id, **options):
     [("", "token_required"), ("Basic YTpi", "token_required"), ("Bearer cf_0", "invalid_token")],
 )
 def test_every_route_but_the_health_check_needs_a_token(site, authorization, code):
-    ids = site.owner.job.id, site.owner.dataset
+    ids = site.owner.ids
     for method, path in routes(site):
         answer = ask(site.anonymous, method, path, *ids, headers={"Authorization": authorization})
         if path == "/health":
@@ -36,16 +38,17 @@ def test_every_route_but_the_health_check_needs_a_token(site, authorization, cod
 
 def test_no_route_shows_or_changes_what_is_another_users(site):
     owner, other = site.owner, site.user()
-    ids, before = (owner.job.id, owner.dataset), owner.job.refresh().json
+    ids, before = owner.ids, owner.job.refresh().json
     for method, path in routes(site):
         answer = ask(other.http, method, path, *ids)
         if "{" in path:  # just as if there were no such thing
-            absent = ask(other.http, method, path, "none", "none")
+            absent = ask(other.http, method, path, "none", "none", "none")
             assert answer.status_code == (403 if path.endswith("share") else 404)
-            assert answer.text.replace(ids[0], "none").replace(ids[1], "none") == absent.text
+            assert re.sub("|".join(ids), "none", answer.text) == absent.text
         else:
             assert not any(word in answer.text for word in (*ids, f'"{owner.name}"', "pets"))
     assert other.http.get("/jobs", params={"owner": owner.name}).json()["data"] == []
+    assert list(other.client.jobs(sweep=owner.sweep.id)) == []
     assert owner.job.refresh().json == before
     assert not owner.client.dataset("pets").shared
 
@@ -55,7 +58,7 @@ def test_the_owner_and_an_admin_may_read_everything_of_the_owners(site):
     for user in (owner, site.admin):
         for method, path in routes(site):
             if "{" in path and (method == "GET" or path.endswith("predict")):
-                assert ask(user.http, method, path, owner.job.id, owner.dataset).status_code == 200
+                assert ask(user.http, method, path, *owner.ids).status_code == 200
         assert owner.job.id in [job.id for job in user.client.jobs()]
         assert owner.dataset in [dataset.id for dataset in user.client.datasets()]
     theirs = site.admin.http.get("/jobs", params={"owner": owner.name}).json()["data"]
@@ -70,6 +73,7 @@ def test_a_job_cannot_name_another_users_upload_or_model(site):
         ({"dataset": "digits", "parent": owner.job.id}, "unknown_parent"),
     ):
         assert problem(other.http.post("/jobs", json=body), 422)["code"] == code
+        assert problem(other.http.post("/sweeps", json={"job": body}), 422)["code"] == code
     assert problem(site.admin.http.delete("/datasets/pets"), 404)  # an admin must give its id
 
 

@@ -33,7 +33,7 @@ def test_no_request_gives_a_500_or_an_answer_outside_the_schema(site, tmp_path, 
         [checks.not_a_server_error]
         expected-statuses = ["2xx", "3xx", "4xx", "503"]
         [[operations]]
-        include-path-regex = "/(events|report|model|predict|arrays)$"
+        include-path-regex = "/(events|report|model|predict|arrays|samples|mistakes)$"
         parameters = {{ job_id = "{owner.job.id}", dataset_id = "{owner.dataset}" }}
         [[operations]]
         include-method = "DELETE"

@@ -2,12 +2,12 @@
 
 import json
 import socket
-import subprocess
 import sys
 
 import pytest
 
-from tests.live_server import CLI, QUICK, SERVER, LiveServer, environment, run
+from benchmarks.cluster import SERVER
+from tests.live_server import CLI, QUICK, LiveServer, cpu_worker, run
 
 
 def test_digits_trains_well_with_nothing_set_up_and_the_job_is_kept(tmp_path):
@@ -34,10 +34,10 @@ def test_the_api_and_a_worker_run_apart(tmp_path):
     with LiveServer(tmp_path, "api") as server:
         job = server.client.train("digits", **QUICK)
         assert "convforge-server worker --type cpu" in job.progress.waiting
-        command = [*SERVER, "worker", "--type=cpu", f"--data-dir={tmp_path}", "--attached"]
-        with subprocess.Popen(command, stdin=subprocess.PIPE, env=environment()) as worker:
-            assert job.wait().accuracy > 0
-        assert worker.returncode == 0
+        worker = cpu_worker(tmp_path)
+        assert job.wait().accuracy > 0
+        worker.stop()
+        assert worker.process.returncode == 0
         assert server.client.workers() == []
 
 

@@ -2,9 +2,9 @@ import os
 
 import pytest
 
+from benchmarks.cluster import OWN_SETTINGS
 from convforge_server.services import Services
 from convforge_server.settings import Settings
-from tests.live_server import OWN_SETTINGS
 
 
 @pytest.fixture
