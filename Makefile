@@ -1,5 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
+INSTALL ?= $(BIN)/pip install
 
 # NVIDIA drivers from 580 on run CUDA 13. Empty where there is no driver.
 DRIVER_EXTRA := $(shell nvidia-smi --query-gpu=driver_version --format=csv,noheader 2>/dev/null \
@@ -8,12 +9,14 @@ DRIVER_EXTRA := $(shell nvidia-smi --query-gpu=driver_version --format=csv,nohea
 TEST_EXTRA := $(or $(DRIVER_EXTRA),$(if $(filter Linux,$(shell uname)),cuda13))
 CUDA_SOURCES := $(shell find benchmarks engine tests -name '*.cu' -o -name '*.cuh')
 
-.PHONY: demo test lint format
+.PHONY: demo test pytest lint format
 
 demo: .venv/demo-installed
 	$(BIN)/convforge train digits --local
 
-test: lint
+test: lint pytest
+
+pytest: .venv/test-installed
 	$(BIN)/pytest
 
 lint: .venv/test-installed
@@ -32,9 +35,9 @@ $(BIN)/pip:
 	$(PYTHON) -m venv .venv
 
 .venv/demo-installed: pyproject.toml | $(BIN)/pip
-	$(BIN)/pip install --quiet --editable ".[server$(DRIVER_EXTRA:%=,%)]"
+	$(INSTALL) --quiet --editable ".[server$(DRIVER_EXTRA:%=,%)]"
 	@touch $@
 
 .venv/test-installed: pyproject.toml | $(BIN)/pip
-	$(BIN)/pip install --quiet --editable ".[server,postgres,s3,dev$(TEST_EXTRA:%=,%)]"
+	$(INSTALL) --quiet --editable ".[server,postgres,s3,dev$(TEST_EXTRA:%=,%)]"
 	@touch $@
