@@ -7,6 +7,9 @@ from functools import lru_cache
 from itertools import groupby
 from typing import IO, TypeVar
 
+from PIL import Image
+from threadpoolctl import threadpool_info
+
 from convforge_engine.checkpoint import TrainedModel
 from convforge_engine.prediction import Predictor
 from convforge_server.records import Caller, Prediction
@@ -31,12 +34,19 @@ class Predictors:
         self._load = load
         self._queries = services.queries
         self._threads = ThreadPoolExecutor(THREADS)
+        self._threads.submit(_warm_up)
 
     async def of(self, job_id: str, caller: Caller) -> Predictor:
         return await self.in_turn(lambda: self._load(self._queries.model_file(job_id, caller)))
 
     async def in_turn(self, work: Callable[[], Answer]) -> Answer:
         return await asyncio.wrap_future(self._threads.submit(work))
+
+
+def _warm_up() -> None:
+    """These libraries' first use would cost the first prediction several times what it takes."""
+    Image.preinit()  # imports the usual formats
+    threadpool_info()  # resolves the path of every loaded library
 
 
 def max_files(predictor: Predictor) -> int:
