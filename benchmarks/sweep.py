@@ -23,13 +23,14 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--type", choices=["gpu", "cpu"], default="gpu")
     parser.add_argument("--dataset", default="mnist")
-    parser.add_argument("--model", help="default: the dataset's, which for MNIST is `paper`")
+    parser.add_argument("--model", help="default: `paper` for MNIST, or else one that suits")
     parser.add_argument("--epochs", type=int, default=5)
     parser.add_argument("--seeds", type=int, default=100)
     parser.add_argument(
         "--at-once", type=int, nargs="+", default=[None], help="such as 1 2 3 4; a server for each"
     )
     options = parser.parse_args()
+    options.model = options.model or ("paper" if options.dataset == "mnist" else None)
     sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
     job = {name: getattr(options, name) for name in ("dataset", "type", "model", "epochs")}
     same = []

@@ -33,6 +33,7 @@ from convforge_server.records import (
     StatusChange,
 )
 from convforge_server.store.database import Row, read_all, writing
+from convforge_server.store.inserts import insert_all, insert_and_read
 from convforge_server.store.job_queries import JobQueries
 from convforge_server.store.tables import events, jobs, reports
 
@@ -56,7 +57,17 @@ WORKER_LOST = Failure(
     message=f"{MAX_WORKERS_LOST} workers died or hung while running this job. The usual cause is "
     "the machine running out of memory: use a smaller batch_size or network.",
 )
-_INSERT = sa.insert(jobs).returning(jobs, sort_by_parameter_order=True)
+
+# These run many times for each job, and building one takes longer than running it.
+_IN_TURN = (
+    (jobs.c.id == sa.bindparam("job"))
+    & (jobs.c.turn == sa.bindparam("number"))
+    & (jobs.c.status == sa.bindparam("expected"))
+)
+_ROW_IN_TURN = sa.select(jobs).where(_IN_TURN)
+_ID_IN_TURN = sa.select(jobs.c.id).where(_IN_TURN)
+_NEXT_EVENT = sa.update(jobs).values(last_event=jobs.c.last_event + 1)
+_SET_PROGRESS = _NEXT_EVENT.where(_IN_TURN).returning(jobs.c.id, jobs.c.last_event)
 _INSERT_EVENT = sa.insert(events)
 
 
@@ -73,8 +84,8 @@ class Jobs:
     def create(self, new_jobs: Collection[NewJob]) -> list[Row]:
         """All or none. Raises `IntegrityError` if a key is used, or a dataset or parent gone."""
         with self._database.begin() as transaction:
-            rows = list(transaction.execute(_INSERT, [*map(first_row, new_jobs)]))
-            transaction.execute(_INSERT_EVENT, [first_event(row.id) for row in rows])
+            rows = insert_and_read(transaction, jobs, [*map(first_row, new_jobs)])
+            insert_all(transaction, events, [first_event(row.id) for row in rows])
             self._enqueue(transaction, *rows)
         for device_type in {row.type for row in rows}:
             self._queue.wake(device_type)
@@ -88,8 +99,8 @@ class Jobs:
         entries = [Entry(Attempt(r["id"], 1), r["type"], r["owner"], r["priority"]) for r in runs]
         with self._database.begin() as transaction:
             sweep = transaction.execute(add_sweep).one()
-            transaction.execute(sa.insert(jobs), runs)
-            transaction.execute(_INSERT_EVENT, first_events)
+            insert_all(transaction, jobs, runs)
+            insert_all(transaction, events, first_events)
             self._queue.add_all(transaction, entries)
         for device_type in {entry.worker_type for entry in entries}:
             self._queue.wake(device_type)
@@ -98,15 +109,14 @@ class Jobs:
     def cancel_runs(self, sweep_id: str) -> int:
         """As `cancel` for each of the sweep's active runs, all at once. Returns their number."""
         update = (
-            sa.update(jobs)
-            .where(jobs.c.sweep_id == sweep_id, jobs.c.status.in_(ACTIVE))
-            .values(status="cancelled", last_event=jobs.c.last_event + 1, **_ending())
+            _NEXT_EVENT.where(jobs.c.sweep_id == sweep_id, jobs.c.status.in_(ACTIVE))
+            .values(status="cancelled", **_ending())
             .returning(*jobs.c["id", "status", "attempt", "turn", "last_event", "started_at"])
         )
         with self._database.begin() as transaction:
             if rows := transaction.execute(update).all():
                 changes = [_event(row, "status", StatusChange.model_validate(row)) for row in rows]
-                transaction.execute(_INSERT_EVENT, changes)
+                insert_all(transaction, events, changes)
                 self._queue.withdraw(transaction, *(Attempt(row.id, row.turn) for row in rows))
         self._bell.ring(EVENTS_TOPIC, sweep_id)
         for row in rows:
@@ -167,14 +177,12 @@ class Jobs:
         row = self._move(_current(attempt), "running", worker_id=worker_id, started_at=first_start)
         return row or self._find(_running(attempt) & (jobs.c.worker_id == worker_id))
 
-    def waiting(self, attempt: Attempt) -> Row | None:
-        return self._find(_current(attempt) & (jobs.c.status == "queued"))
-
-    def running(self, attempt: Attempt) -> Row | None:
-        return self._find(_running(attempt))
+    def row_if(self, attempt: Attempt, status: Status) -> Row | None:
+        """The job, if this is its current turn and it has that status."""
+        return next(iter(read_all(self._database, _ROW_IN_TURN, **_in(attempt, status))), None)
 
     def is_wanted(self, attempt: Attempt) -> bool:
-        return bool(read_all(self._database, sa.select(jobs.c.id).where(_running(attempt))))
+        return bool(read_all(self._database, _ID_IN_TURN, **_in(attempt, "running")))
 
     def takes_checkpoint(self, job_id: str, worker_id: str) -> bool:
         return self._find(_last_run_by(job_id, worker_id)) is not None
@@ -183,7 +191,8 @@ class Jobs:
         """Records an epoch, or else just progress. Returns whether the attempt should go on."""
         try:
             with self._database.begin() as transaction:
-                row = _advance(transaction, _running(attempt), progress=progress.model_dump())
+                change = _in(attempt, "running") | {"progress": progress.model_dump()}
+                row = transaction.execute(_SET_PROGRESS, change).one_or_none()
                 if row is None:
                     return False
                 if epoch:
@@ -266,8 +275,9 @@ class Jobs:
         if status not in ACTIVE:
             values = _ending() | values
         allowed = which & jobs.c.status.in_(REACHED_FROM[status])
+        update = _NEXT_EVENT.where(allowed).values(status=status, **values).returning(jobs)
         with self._database.begin() as transaction:
-            row = _advance(transaction, allowed, status=status, **values)
+            row = transaction.execute(update).one_or_none()
             if row is None:
                 return None
             if report:
@@ -311,6 +321,10 @@ def _ending() -> dict[str, object]:
     return {"finished_at": time.time(), "checkpoint_file": None, "stored_bytes": 0}
 
 
+def _in(attempt: Attempt, status: Status) -> dict[str, object]:
+    return {"job": attempt.id, "number": attempt.number, "expected": status}
+
+
 def _current(attempt: Attempt) -> sa.ColumnElement[bool]:
     return (jobs.c.id == attempt.id) & (jobs.c.turn == attempt.number)
 
@@ -327,14 +341,6 @@ def _last_run_by(job_id: str, worker_id: str) -> sa.ColumnElement[bool]:
 def _finished(row: Row) -> ConflictError:
     verb = "was" if row.status == "cancelled" else "has"
     return ConflictError("job_finished", f"Job {row.id} {verb} already {row.status}.")
-
-
-def _advance(
-    transaction: sa.Connection, which: sa.ColumnElement[bool], **values: object
-) -> Row | None:
-    """Updates the job, and takes the number of its next event."""
-    update = sa.update(jobs).where(which).values(last_event=jobs.c.last_event + 1, **values)
-    return transaction.execute(update.returning(jobs)).one_or_none()
 
 
 def _event(row: Row, kind: EventKind, data: Record, epoch: int | None = None) -> dict[str, object]:

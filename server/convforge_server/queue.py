@@ -21,7 +21,7 @@ WORKFLOW = "run_attempt"
 
 POLL_SECONDS = 1.0  # behind the bell
 # DBOS frees a worker's place a moment after the workflow returns, and does not say when.
-NEXT_JOB_DELAYS = (0.001, 0.002, 0.004, 0.008, 0.016, 0.064, 0.256)
+NEXT_JOB_DELAYS = (0.001, 0.002, 0.004, *[0.008] * 5, 0.016, 0.032, 0.064, 0.256)
 PURGE_BATCH = 1000
 
 # One round trip for any number of workflows, where DBOS's client would take two for each.

@@ -2,6 +2,8 @@
 
 import csv
 import io
+import json
+import math
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -65,7 +67,7 @@ def test_each_run_counts_once_and_is_a_job_that_can_be_repeated(any_services):
     content = runs_csv(ended.spec, services.sweep_queries.runs(sweep.id)).decode("utf-8-sig")
     table = list(csv.DictReader(io.StringIO(content, newline="")))
     assert [line["error_code"] for line in table] == ["", "", "diverged", "diverged"]
-    assert (table[0]["sweep_name"], table[0]["model.0.units"]) == (f"'{name}", "8")
+    assert (table[0]["name"], table[0]["model.0.units"]) == (f"'{name}", "8")
     assert float(table[0]["accuracy"]) == first.result.accuracy
 
 
@@ -142,11 +144,15 @@ def test_only_a_sweep_that_chooses_holds_images_out(services, grid, fractions):
         ({"seeds": [1, 1]}, "seeds", "twice"),
         ({"seeds": [1, -1]}, "seeds.1", "greater"),
         ({"seeds": True}, "seeds", "integer"),
+        ({"job": JOB | {"name": "\ud800"}, "grid": {"name": ["a"]}}, "job.name", "Unicode"),
+        ({"job": JOB | {"warmup": math.nan}, "grid": {"warmup": [0]}}, "job.warmup", "finite"),
+        ({"grid": {"model": [[[[[[1]]]]]]}}, "grid.model", "nested"),
         ({"job": {}}, "job.dataset", "required"),
         ({"job": JOB | {"seed": 2**32 - 1}, "seeds": 2}, "job.seed", "whole number"),
     ],
 )
 def test_a_wrong_request_is_refused_by_field(http, request_part, field, words):
-    [error] = problem(http.post("/sweeps", json={"job": JOB} | request_part), 422)["errors"]
+    body, headers = json.dumps({"job": JOB} | request_part), {"Content-Type": "application/json"}
+    [error] = problem(http.post("/sweeps", content=body, headers=headers), 422)["errors"]
     assert error["field"] == field
     assert words in error["message"]

@@ -133,11 +133,10 @@ def _print_summary(sweep: Sweep) -> None:
     balanced = sweep.metric == "balanced_accuracy"
     columns: dict[str, Sequence[object]] = {
         ">rank": [row.rank for row in rows],
-        **{f"{path} ": [_value(row.values[path]) for row in rows] for path in sweep.spec["grid"]},
-        ">succeeded": [row.succeeded for row in rows],
-        ">failed": [plain(row.failed, "red" if row.failed else "") for row in rows],
+        **{_heading(path): [_value(r.values[path]) for r in rows] for path in sweep.spec["grid"]},
+        ">runs": [row.succeeded for row in rows],
+        ">failed": [plain(row.failed, "red") if row.failed else None for row in rows],
         ">accuracy": [_percent(row.accuracy) for row in rows],
-        ">deviation": [_percent(row.deviation) for row in rows],
         ">balanced": [_percent(row.balanced_accuracy) if balanced else None for row in rows],
         ">95% interval": [_range(r.balanced_interval if balanced else r.interval) for r in rows],
         ">time": [row.train_seconds and duration(row.train_seconds) for row in rows],
@@ -145,12 +144,16 @@ def _print_summary(sweep: Sweep) -> None:
     shown = {name: cells for name, cells in columns.items() if any(c is not None for c in cells)}
     print_table(list(shown), zip(*shown.values(), strict=True))
     if sweep.split:
-        say(f"Means over seeds, on {sweep.split} images.", "dim")
+        say(f"Means over the runs that succeeded, on {sweep.split} images.", "dim")
     failed = [row for row in rows if row.error]
     for row in failed[:3] if sweep.status != "failed" else ():
         say(_failure(row), "yellow")
     if sweep.verdict:
         say(sweep.verdict.message, "green" if sweep.verdict.clear else "yellow")
+
+
+def _heading(path: str) -> str:
+    return path if path == "optimizer.name" else path.removeprefix("optimizer.")
 
 
 def _failure(row: SettingRow) -> str:

@@ -19,6 +19,7 @@ class Workers:
     def __init__(self, database: sa.Engine, timeout_seconds: int) -> None:
         self._database = database
         self._alive = workers.c.heartbeat_at >= NOW - timeout_seconds
+        self._register = sa.select(workers.c.id, self._alive.label("alive"))
         self._live_rows = sa.select(workers).where(self._alive).order_by(workers.c.id)
 
     def add(self, worker_type: WorkerType, problem: str | None = None) -> str:
@@ -45,8 +46,7 @@ class Workers:
 
     def registered(self) -> dict[str, bool]:
         """Every worker's id, with whether its heartbeats go on."""
-        rows = read_all(self._database, sa.select(workers.c.id, self._alive.label("alive")))
-        return {row.id: row.alive for row in rows}
+        return {row.id: row.alive for row in read_all(self._database, self._register)}
 
     def running_jobs(self) -> Sequence[Row]:
         """Each one's `id`, `turn`, `type` and `worker_id`."""

@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 from itertools import product
 from typing import Any
 
@@ -9,11 +10,14 @@ from convforge_engine.spec import MAX_SEED
 from convforge_server.errors import InvalidError
 from convforge_server.sweeps.records import MAX_RUNS, MAX_SETTINGS, SweepSpec, Values
 
+MAX_DEPTH = 5  # the grid, a field, one of its values, a block, a block's field
+
 
 def spelled_out(request: SweepSpec) -> tuple[SweepSpec, list[int]]:
     """The request with its seeds listed, and those seeds. Refuses a grid that is too large."""
-    grid = request.grid
-    seeds = request.seeds
+    grid, seeds = request.grid, request.seeds
+    _check_storable("job", request.job)
+    _check_storable("grid", grid)
     if not isinstance(seeds, list):
         first = request.job.get("seed", 1)
         if type(first) is not int or not 0 <= first <= MAX_SEED + 1 - seeds:
@@ -50,11 +54,28 @@ def job_with(job: dict[str, Any], values: Values) -> dict[str, Any]:
 
 
 def in_words(values: Values) -> str:
-    return ", ".join(f"{path}={as_text(value)}" for path, value in values.items())
+    words = ", ".join(f"{path}={as_text(value)}" for path, value in values.items())
+    return f"({words})" if len(values) > 1 else words
 
 
 def as_text(value: object) -> str:
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+
+
+def _check_storable(field: str, value: object, depth: int = 0) -> None:
+    """A part that the grid replaces is in no job, so no other check sees it."""
+    if depth > MAX_DEPTH:
+        raise _invalid(field, "It is nested deeper than any part of a job.")
+    if isinstance(value, float) and not math.isfinite(value):
+        raise _invalid(field, "Give a finite number.")
+    if isinstance(value, str) and re.search("[\ud800-\udfff]", value):
+        raise _invalid(field, "It holds text that is not valid Unicode.")
+    if isinstance(value, dict):
+        for name, part in value.items():
+            _check_storable(field, name)
+            _check_storable(field if depth else f"{field}.{name}", part, depth + 1)
+    for part in value if isinstance(value, list) else ():
+        _check_storable(field, part, depth + 1)
 
 
 def _with(whole: Any, steps: list[str], value: object, path: str) -> Any:
@@ -65,7 +86,7 @@ def _with(whole: Any, steps: list[str], value: object, path: str) -> Any:
     if isinstance(whole, list) and step in map(str, range(len(whole))):
         index = int(step)
         return [*whole[:index], _with(whole[index], rest, value, path), *whole[index + 1 :]]
-    if isinstance(whole, dict) and not step.isdigit() and len(rest) < 3:
+    if isinstance(whole, dict) and not step.isdigit() and len(rest) < MAX_DEPTH:
         return whole | {step: _with(whole.get(step, {}), rest, value, path)}
     advice = " To vary a block, give `model` as a list of blocks; they count from 0."
     raise _invalid(f"grid.{path}", "The job has no such part." + advice * path.startswith("model"))

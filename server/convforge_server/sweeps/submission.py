@@ -63,7 +63,9 @@ def _refusal(code: str, field: str, message: str, values: Values) -> InvalidErro
     """Names the part of the sweep's request that the job's field came from."""
     for path in values:
         if f"{field}.".startswith(f"{path}.") or path.startswith(f"{field}."):
-            return InvalidError(code, f"{message} (With {in_words(values):.300})", f"grid.{path}")
+            return InvalidError(
+                code, f"{message} The setting is {in_words(values):.300}.", f"grid.{path}"
+            )
     return InvalidError(code, message, f"job.{field}")
 
 

@@ -109,9 +109,9 @@ def _verdict(
     interval = _interval(leads, lowest=-1, least_deviation=1 / images)
     lead, clear = max(_mean(leads) or 0, 0), interval is not None and interval[0] > 0
     first, other = in_words(best.values), in_words(second.values)
-    size = f"{100 * lead:.2f} points of {metric.replace('_', ' ')}"
+    size = f"{100 * lead:z.3f} points of {metric.replace('_', ' ')}"
     if interval:
-        size += f" (95% interval {100 * interval[0]:.2f} to {100 * interval[1]:.2f})"
+        size += f" (95% interval {100 * interval[0]:z.3f} to {100 * interval[1]:z.3f})"
     if clear:
         message = f"The best is {first}. It leads {other} by {size}."
     else:

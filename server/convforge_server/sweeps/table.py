@@ -15,14 +15,15 @@ FACTS = ("kept_epoch", "train_seconds", "device", "weights_sha256")
 
 def runs_csv(spec: SweepSpec, runs: Sequence[Row]) -> bytes:
     """UTF-8 with a byte order mark, without which Excel misreads it."""
-    settings, text = settings_of(spec), io.StringIO()
+    name, text = {"name": spec.job.get("name", spec.name)}, io.StringIO()
+    settings = [name | values for values in settings_of(spec)]
     writer = csv.writer(text)
     outcome = ["status", *SCORES, "test_accuracy", *FACTS, "error_code", "error"]
-    writer.writerow(["sweep_name", "job", "setting", *spec.grid, "seed", *outcome])
+    writer.writerow(["job", "setting", *settings[0], "seed", *outcome])
     for run in runs:
         result, error = run.result or {}, run.error or {}
         cells = [
-            *(spec.name, run.id, run.setting, *settings[run.setting].values(), run.seed),
+            *(run.id, run.setting, *settings[run.setting].values(), run.seed),
             *(run.status, *map(result.get, SCORES), (result.get("test") or {}).get("accuracy")),
             *(*map(result.get, FACTS), error.get("code"), error.get("message")),
         ]

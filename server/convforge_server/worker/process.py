@@ -30,7 +30,7 @@ log = logging.getLogger("convforge_server.worker")
 
 STOP_SECONDS = 15  # to reach and save a checkpoint, after SIGTERM
 ORPHAN_SECONDS = 2  # the same, once the supervisor has died
-NICENESS = 5  # work that fills the cores lets requests go first; later threads inherit it
+NICENESS = 10  # work that fills the cores lets requests go first; later threads inherit it
 
 
 class _Skill(NamedTuple):

@@ -77,7 +77,7 @@ class Runner:
 
     def _may_share(self, attempt: Attempt) -> bool:
         """Only in its first turn: one that comes back may have cost a worker, or still be here."""
-        row = self.patience.database(self.services.jobs.waiting, attempt)
+        row = self.patience.database(self.services.jobs.row_if, attempt, "queued")
         return row is None or (row.small and row.turn == 1)
 
     def _run_turn(self, attempt: Attempt, row: Row, alone: bool) -> None:
@@ -87,7 +87,7 @@ class Runner:
             elif not self._run_beside_others(attempt, row):
                 self.pulse(Doing.WAITING)
                 self._places.take(attempt, alone=True)
-                if latest := self.patience.database(self.services.jobs.running, attempt):
+                if latest := self.patience.database(self.services.jobs.row_if, attempt, "running"):
                     _Turn(self, attempt, latest).run()
         self.pulse(Doing.WAITING)
         self._places.leave(attempt)
@@ -105,7 +105,7 @@ class Runner:
 
     def _start(self, attempt: Attempt) -> Row | None:
         jobs = self.services.jobs
-        row = jobs.waiting(attempt) if self.fairness.someone_rests else None
+        row = jobs.row_if(attempt, "queued") if self.fairness.someone_rests else None
         if row and self.fairness.must_pass(row):
             jobs.pass_turn(attempt)
             return None
