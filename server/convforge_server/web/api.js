@@ -43,7 +43,7 @@ export const get = (route, signal) => json(route, { signal });
 export const remove = (route) => request(route, { method: "DELETE" });
 
 export function post(route, body, headers) {
-  if (body instanceof FormData) return json(route, { method: "POST", body });
+  if (body instanceof Blob) return json(route, { method: "POST", body });
   headers = { "Content-Type": "application/json", ...headers };
   return json(route, { method: "POST", body: JSON.stringify(body), headers });
 }

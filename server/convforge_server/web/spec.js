@@ -24,6 +24,16 @@ export function specFields(openapi) {
   return walk(resolve(body.schema), "");
 }
 
+/** Such as `model.0.filters`, each with the type of the value that it has now. */
+export const blockFields = (blocks) =>
+  blocks.flatMap(({ type, ...settings }, index) =>
+    Object.entries(settings).map(([name, value]) => ({
+      name: `model.${index}.${name}`,
+      type: typeof value,
+      choices: typeof value === "boolean" && [true, false],
+    })),
+  );
+
 export function flatten(spec, prefix = "") {
   const entries = Object.entries(spec).flatMap(([name, value]) =>
     value?.constructor === Object
@@ -50,9 +60,14 @@ export function parse(field, text) {
   return numeric ? Number(text) : text;
 }
 
-export const modelName = ({ model }) =>
-  typeof model === "string" ? model : `${model.length}-block`;
-export const jobName = (job) => job.spec.name || job.id;
+export function modelName({ model }) {
+  if (typeof model === "string") return model;
+  return model.length ? `${model.length}-block` : "linear";
+}
+
+/** A sweep's runs all have its name, so they go by their ids. */
+export const jobName = (job) => (!job.sweep && job.spec.name) || job.id;
+
 export const isActive = ({ status }) => ["queued", "running", "paused"].includes(status);
 
 export function blockInWords({ type, ...rest }) {

@@ -104,11 +104,11 @@ function afterEpoch({ progress: { epochs, steps }, history }, { epoch, ...last }
 
 function title(job, route, accept) {
   const link = (href, ...text) => h("a", { href }, text);
-  const { dataset, parent, name } = job.spec;
+  const { dataset, parent } = job.spec;
   return heading(jobName(job), {
     badge: h("span", { role: "status" }, status(job.status)),
     details: [
-      name && h("span.id", job.id),
+      jobName(job) !== job.id && h("span.id", job.id),
       link(path`#/datasets/${dataset}`, clipped(job.dataset_name)),
       `${modelName(job.spec)} model`,
       job.result?.device ?? job.type.toUpperCase(),
@@ -179,7 +179,9 @@ function advance({
 function scores({ result, history, spec }, report) {
   if (!result) return null;
   const range = (key) => report && `95% interval ${interval(report[key])}`;
-  const kept = spec.keep_best ? `kept the best, ${count(result.kept_epoch)}` : "kept the last";
+  const kept = spec.keep_best
+    ? `kept the best: epoch ${count(result.kept_epoch)}`
+    : "kept the last";
   const stopped = result.stopped_early ? "; stopped early" : "";
   return figures(
     [`${words(result.split)} accuracy`, percent(result.accuracy), range("accuracy_interval")],

@@ -17,7 +17,7 @@ export default function jobs({ root, signal, query, me }) {
       ? empty("Nothing here", `There are no ${after ? "more " : ""}${chosen ?? ""} jobs.`)
       : empty(
           "No jobs yet",
-          "Train on a built-in dataset, or bring your own images.",
+          "Train on a built-in dataset, or bring your own images. A sweep's runs are on its own page.",
           newJob(""),
           h("a.button", { href: "#/datasets" }, "Upload a dataset"),
         );

@@ -1,9 +1,9 @@
 // Starts a sweep: a job, the fields to vary, and the seeds.
 
 import { path, post } from "../api.js";
-import { h } from "../dom.js";
+import { h, update } from "../dom.js";
 import { counted } from "../format.js";
-import { form, invalid, labelled, select } from "../parts/form.js";
+import { form, invalid, labelled } from "../parts/form.js";
 import { jobFields } from "../parts/job-fields.js";
 import { card, heading } from "../parts/layout.js";
 import { parse } from "../spec.js";
@@ -35,7 +35,7 @@ export default async function newSweep({ root, signal, query }) {
   }
 
   function vary(field) {
-    const axis = gridAxis(job.fields, field, () => {
+    const axis = gridAxis(job.variable, field, () => {
       axes.delete(axis);
       add.focus();
       add.dispatchEvent(new Event("input", { bubbles: true }));
@@ -69,19 +69,26 @@ export default async function newSweep({ root, signal, query }) {
   );
   const grid = card("What to vary", total, h(".stack", rows, h(".actions", add), about));
   grid.oninput = tally;
+  job.element.onchange = () => axes.forEach((axis) => axis.offer());
   vary("optimizer.learning_rate");
   tally();
   root.append(form("Start the sweep", send, job.element, grid));
 }
 
-function gridAxis(fields, chosen, onRemove) {
-  const menu = select(
-    null,
-    fields.map(({ name }) => [name, name]),
-    chosen,
-  );
-  const values = h("input", { autocomplete: "off" });
+function gridAxis(variable, chosen, onRemove) {
+  const [menu, values] = [h("select"), h("input", { autocomplete: "off" })];
+  let fields = [];
   const field = () => fields.find(({ name }) => name === menu.value);
+
+  /** The blocks may have changed. The chosen field stays, for the server to judge. */
+  function offer() {
+    const offered = [...variable(), ...(fields.length ? [field()] : [])];
+    fields = [...new Map(offered.map((each) => [each.name, each])).values()];
+    const option = ({ name }) => h("option", { "data-key": name }, name);
+    update(menu, fields.map(option));
+  }
+  offer();
+  menu.value = chosen;
   menu.oninput = () => {
     values.name = `grid.${menu.value}`;
     values.placeholder = field().choices
@@ -93,5 +100,5 @@ function gridAxis(fields, chosen, onRemove) {
   const remove = h("button.quiet", { type: "button", onclick }, "Remove");
   const element = h(".axis", labelled("Field", menu), labelled("Values", values), remove);
   const read = () => [menu.value, listed(values.value).map((text) => parse(field(), text))];
-  return { element, read };
+  return { element, read, offer };
 }

@@ -3,7 +3,8 @@
 import { path, post } from "../api.js";
 import { h, update } from "../dom.js";
 import { count, imageShape, percent } from "../format.js";
-import { dropzone, formOf } from "./dropzone.js";
+import { multipart } from "../multipart.js";
+import { dropzone } from "./dropzone.js";
 import { bar, card, clipped, notice, progress } from "./layout.js";
 
 const MAX_IMAGES = 100;
@@ -37,7 +38,7 @@ async function classify(job, found) {
     const advice = "For more, use convforge predict.";
     throw new Error(`Give 1 to ${MAX_IMAGES} images, not ${count(files.length)}. ${advice}`);
   }
-  const { data } = await post(path`jobs/${job.id}/predict?skip_unreadable=true`, formOf(files));
+  const { data } = await post(path`jobs/${job.id}/predict?skip_unreadable=true`, multipart(files));
   return data.map((prediction, index) => answer(prediction, files[index].file));
 }
 

@@ -6,6 +6,8 @@ import { count, counted } from "../format.js";
 import { clipped, table } from "./layout.js";
 
 const MAX_TABLE_CLASSES = 20;
+const MAP_PIXELS = 300; // with more classes, cells are blended rather than dropped
+const LEGEND = "Rows are true classes, and columns the model's answers.";
 const [RIGHT, WRONG] = [
   [59, 111, 224],
   [226, 88, 62],
@@ -19,7 +21,7 @@ export function confusion(report) {
     ["Images", (each) => count(each.count), ".number"],
   ];
   const mixUps = report.mix_ups.length > 0 && table("Commonest mix-ups", columns, report.mix_ups);
-  return h(".capped.stack", report.confusion && map(report), mixUps);
+  return h(".mapped", report.confusion && map(report), h(".capped", mixUps));
 }
 
 const shade = ({ confusion: counts, per_class }, row, column) =>
@@ -40,7 +42,7 @@ function grid(report) {
   const rows = report.confusion.map((counts, row) =>
     h("tr", h("th", { scope: "row" }, clipped(classes[row])), counts.map(cell(row))),
   );
-  const caption = h("caption.muted", "Rows are true classes, and columns the model's answers.");
+  const caption = h("caption.muted", LEGEND);
   return h(
     ".scroll",
     h("table.matrix", caption, h("thead", h("tr", h("td"), titles)), h("tbody", rows)),
@@ -57,14 +59,19 @@ function map(report) {
       pixels.data.set(colour, 4 * (row * side + column));
     }),
   );
-  const about = "Rows are true classes, and columns the model's answers.";
-  const canvas = h("canvas.map", { width: side, height: side, role: "img", "aria-label": about });
-  const caption = h("p.muted.clip", about);
+
+  const canvas = h(side > MAP_PIXELS ? "canvas" : "canvas.coarse", {
+    width: side,
+    height: side,
+    role: "img",
+    "aria-label": LEGEND,
+  });
+  const caption = h("figcaption.muted", LEGEND);
   canvas.getContext("2d").putImageData(pixels, 0, 0);
   canvas.onpointermove = ({ offsetX, offsetY }) => {
     const at = (offset) =>
       Math.min(Math.max(Math.floor((offset / canvas.clientWidth) * side), 0), side - 1);
     caption.textContent = inWords(report, at(offsetY), at(offsetX));
   };
-  return [canvas, caption];
+  return h("figure", canvas, caption);
 }

@@ -1,9 +1,7 @@
 // Takes files by drag and drop or from a picker, and gives them on as `{name, file}`.
-// A name holds the file's folders.
+// A name holds the file's folders. What is hidden within a folder is left out.
 
 import { h } from "../dom.js";
-
-const HIDDEN = /(^|\/)\./;
 
 /** `take` gets a promise, since walking a large folder takes a while and can fail. */
 export function dropzone({ title, hint, folders }, take) {
@@ -15,7 +13,7 @@ export function dropzone({ title, hint, folders }, take) {
         file,
       }));
       input.value = ""; // so that the same files can be chosen again
-      take(Promise.resolve(files.filter(({ name }) => !HIDDEN.test(name.replace(/^\.+/, "")))));
+      take(Promise.resolve(files.filter(({ name }) => !name.includes("/."))));
     };
     return [input, h("button", { type: "button", onclick: () => input.click() }, label)];
   }
@@ -32,12 +30,6 @@ export function dropzone({ title, hint, folders }, take) {
   return zone;
 }
 
-export function formOf(files) {
-  const form = new FormData();
-  for (const { name, file } of files) form.append("files", file, name);
-  return form;
-}
-
 /** A picture dragged from another page has no entry on a disk. */
 function dropped(item) {
   const [entry, file] = [item.webkitGetAsEntry(), item.getAsFile()];
@@ -51,7 +43,7 @@ async function walk(entry) {
   const reader = entry.createReader();
   const children = [];
   for (let batch; (batch = await new Promise(reader.readEntries.bind(reader))).length;) {
-    children.push(...batch.filter(({ name }) => !HIDDEN.test(name)));
+    children.push(...batch.filter(({ name }) => !name.startsWith(".")));
   }
   children.sort((one, other) => (one.name < other.name ? -1 : 1));
   return (await Promise.all(children.map(walk))).flat();

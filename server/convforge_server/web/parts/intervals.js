@@ -40,17 +40,19 @@ export function intervals(sweep, link) {
     ["95% interval", (row) => interval(row.range), ".number.wide"],
     some("rank") && ["Rank", (row) => count(row.rank), ".number.wide"],
     ["Runs", (row) => runs(row, link), ".number"],
+    some("failed") && ["Failed", failures, ".number"],
     ["Training", (row) => duration(row.train_seconds), ".number.wide"],
   ];
   const title = words([sweep.split, sweep.metric].filter(Boolean).join(" "));
   const note = h("span.muted", "The mean of the runs that succeeded, and its 95% interval");
-  return card(title, note, table("Settings", columns, rows));
+  return card(title, note, h(".intervals", table("Settings", columns, rows)));
 }
 
 /** With few seeds, an interval can reach past 0 or 100%. */
 const withinBounds = (share) => Math.min(Math.max(share, 0), 1);
 
-const runs = (row, link) => [
-  row.failed > 0 && h("span.wrong", { title: row.error?.message }, `${count(row.failed)} failed `),
-  h("a", { href: link({ setting: row.setting }) }, `${count(row.succeeded)} / ${count(row.runs)}`),
-];
+const runs = (row, link) =>
+  h("a", { href: link({ setting: row.setting }) }, `${count(row.succeeded)} / ${count(row.runs)}`);
+
+const failures = ({ failed, error }) =>
+  failed > 0 && h("span.wrong", { title: error?.message }, count(failed));

@@ -3,7 +3,7 @@
 import { all, get, path } from "../api.js";
 import { h } from "../dom.js";
 import { counted, imageShape, literal, words } from "../format.js";
-import { flatten, nest, parse, specFields } from "../spec.js";
+import { blockFields, flatten, nest, parse, specFields } from "../spec.js";
 import { invalid, labelled, select } from "./form.js";
 
 const FIRST = ["epochs", "batch_size", "optimizer.learning_rate", "seed", "name"];
@@ -69,7 +69,13 @@ export async function jobFields(query, signal, { prefix = "", without = [], both
     const special = { dataset: dataset.value, type: device.value || undefined };
     return { ...nest(Object.fromEntries(values)), ...special, model: model.read() };
   }
-  return { element, read, fields };
+  /** With a block's settings, where the job has blocks of its own. */
+  function variable() {
+    const choices = presets.map(({ id }) => id);
+    const top = fields.map((field) => (field.name === "model" ? { ...field, choices } : field));
+    return [...top, ...model.fields()];
+  }
+  return { element, read, variable };
 }
 
 function control({ name, choices, type }, prefix, value) {
@@ -142,5 +148,12 @@ function modelControls(presets, prefix, given, onRecipe) {
       throw invalid(name, error.message);
     }
   }
-  return { choice: labelled("Model", menu, about), blocks, read };
+  function fields() {
+    try {
+      return blockFields(read());
+    } catch {
+      return []; // not blocks, or not yet
+    }
+  }
+  return { choice: labelled("Model", menu, about), blocks, read, fields };
 }

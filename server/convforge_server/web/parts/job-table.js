@@ -11,7 +11,11 @@ const PAGE = 50;
 const picked = new Set(); // kept from page to page
 
 export const jobLink = (job) =>
-  h(job.spec.name ? "a" : "a.id", { href: path`#/jobs/${job.id}` }, clipped(jobName(job)));
+  h(
+    jobName(job) === job.id ? "a.id" : "a",
+    { href: path`#/jobs/${job.id}` },
+    clipped(jobName(job)),
+  );
 
 /** `link` gives the address of the page after an id, and `none` what to show for no jobs. */
 export function jobTable({ me, link, none }) {

@@ -56,7 +56,7 @@ function classes({ per_class }) {
 
 function mistakes(worst) {
   if (!worst.length) return h("p.muted", "None: the model got every image right.");
-  const brief = worst.every(({ label, predicted }) => (label + predicted).length <= 8);
+  const brief = worst.every(({ label, predicted }) => (label + predicted).length <= 4);
   const figure = ({ picture, file, label, predicted, label_probability }) =>
     h(
       "figure",

@@ -3,7 +3,8 @@
 import { get, path, upload } from "../api.js";
 import { h, update } from "../dom.js";
 import { bytes, count, counted } from "../format.js";
-import { dropzone, formOf } from "./dropzone.js";
+import { multipart } from "../multipart.js";
+import { dropzone } from "./dropzone.js";
 import { labelled } from "./form.js";
 import { notice, progress } from "./layout.js";
 
@@ -34,7 +35,8 @@ async function take(found) {
   controls.disabled = true;
   onbeforeunload = (event) => event.preventDefault();
   try {
-    update(state, progress("Listing the files"));
+    const advice = "Listing the files. If there are thousands, a zip of them is much quicker.";
+    update(state, progress("Listing the files"), h("p.muted", advice));
     const route = path`#/datasets/${(await send(await found)).id}`;
     name.value = size.value = "";
     const stayed = uploader.isConnected;
@@ -52,8 +54,7 @@ async function send(files) {
   if (!files.length) throw new Error("There are no files to upload. Hidden ones are ignored.");
   const total = files.reduce((sum, { file }) => sum + file.size, 0);
   await checkRoom(files.length, total);
-  const form = formOf(files);
-  for (const input of [name, size]) form.append(input.name, input.value.trim());
+  const form = multipart(files, { name: name.value.trim(), size: size.value.trim() });
   const stop = new AbortController();
   const show = (sent, of) =>
     update(
