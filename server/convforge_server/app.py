@@ -11,7 +11,16 @@ from convforge_server.metrics import Metrics
 from convforge_server.pictures import Pictures
 from convforge_server.predictions import Predictors
 from convforge_server.problems import Problem, documented, handle_problems
-from convforge_server.routes import dashboard, datasets, jobs, pictures, presets, sweeps, system, trained
+from convforge_server.routes import (
+    dashboard,
+    datasets,
+    jobs,
+    pictures,
+    presets,
+    sweeps,
+    system,
+    trained,
+)
 from convforge_server.services import Services
 from convforge_server.streams import Streams
 
