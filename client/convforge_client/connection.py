@@ -57,7 +57,7 @@ class Connection:
         return document
 
     def json_within(self, path: str, seconds: float = RECONNECT_SECONDS) -> Json:
-        """Keeps asking while the server is or its database is out of reach, as in a restart."""
+        """Keeps asking while the server or its database is out of reach, as in a restart."""
         deadline = time.monotonic() + seconds
         while time.monotonic() < deadline:
             with suppress(UnreachableError):

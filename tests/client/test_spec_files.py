@@ -25,7 +25,7 @@ JSON = '{\n"dataset": "digits", "name": "café", "optimizer": {"name": "sgd"}\n}
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
 def test_a_file_is_read_as_editors_save_it_and_options_win(tmp_path, name, text, encoding, newline):
     (tmp_path / name).write_text(text, encoding, newline=newline)
-    assert build_request(tmp_path / name, 0.5, dataset="mnist", name=None) == {
+    assert build_request(tmp_path / name, learning_rate=0.5, dataset="mnist", name=None) == {
         "dataset": "mnist",
         "name": "café",
         "optimizer": {"name": "sgd", "learning_rate": 0.5},
@@ -45,4 +45,4 @@ def test_a_file_is_read_as_editors_save_it_and_options_win(tmp_path, name, text,
 def test_an_unreadable_file_is_refused_with_its_cause(tmp_path, name, content, words):
     (tmp_path / name).write_bytes(content)
     with pytest.raises(ConvforgeError, match=words):
-        build_request(tmp_path / name, None)
+        build_request(tmp_path / name, learning_rate=None)
