@@ -65,7 +65,9 @@ def run_rows(
     sweep_id: str, settings: Sequence[NewJob], seeds: Sequence[int]
 ) -> list[dict[str, Any]]:
     """Seed by seed, so that a sweep which is cut short has tried its settings alike."""
-    rows = [first_row(job) | {"sweep_id": sweep_id, "setting": n} for n, job in enumerate(settings)]
+    rows: list[dict[str, Any]] = [
+        first_row(job) | {"sweep_id": sweep_id, "setting": n} for n, job in enumerate(settings)
+    ]
     return [
         row | _arrival() | {"seed": seed, "spec": row["spec"] | {"seed": seed}}
         for seed in seeds

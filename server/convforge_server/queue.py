@@ -182,7 +182,7 @@ class Queue:
 def _copy(transaction: sa.Connection, model: Attempt, attempts: Sequence[Attempt]) -> None:
     """Enqueues more like `model`, on SQLite. DBOS's client would take 0.4 ms for each."""
     serializer = DBOSPortableJSONSerializer()
-    changes = {
+    changes: dict[str, Callable[[Attempt], dict[str, object]]] = {
         "workflow_status": lambda _: {},
         "workflow_input": lambda attempt: {
             "inputs": serializer.serialize({"namedArgs": {}, "positionalArgs": list(attempt)})
