@@ -70,7 +70,7 @@ def _open(browser: Browser, address: str, selector: str) -> float:
 
 def _watch(page: Page, url: str, client: Client, epochs: int) -> str:
     """At 60 frames a second, frames are 16.7 ms apart."""
-    job = client.train("digits", epochs=epochs, **TINY | {"batch_size": 32})
+    job = client.train("digits", epochs=epochs, **TINY)
     page.goto(f"{url}/#/jobs/{job.id}")
     page.wait_for_selector("polyline", state="attached")
     page.evaluate(FRAMES)
@@ -95,7 +95,7 @@ def _frame_gaps(page: Page) -> list[float]:
 def _store_copies(folder: Path, job_id: str, count: int) -> None:
     """Training that many would take hours. Those on the first page get its whole history too."""
     now = time.time()
-    ids = [first_id_at(now + number / 1e6) for number in range(count)]
+    ids = [first_id_at(now + number / 1e5) for number in range(count)]
     with open_sqlite(folder / "convforge.sqlite").begin() as transaction:
         job = transaction.execute(sa.select(jobs).where(jobs.c.id == job_id)).one()._asdict()
         history = transaction.execute(sa.select(events).where(events.c.job_id == job_id)).all()

@@ -13,7 +13,6 @@ import {
   heading,
   notice,
   progress,
-  status,
   table,
   when,
 } from "../parts/layout.js";
@@ -46,15 +45,11 @@ function title(dataset, me, show) {
   const verb = shared ? "unshare" : "share";
   const ready = dataset.status === "ready";
   return heading(dataset.name, {
-    badge: h("span", { role: "status" }, status(dataset.status)),
+    id: !built_in && id,
+    state: dataset.status,
     details: built_in
       ? ["built in"]
-      : [
-          h("span.id", id),
-          clipped(owner),
-          shared && "shared with every user",
-          when(dataset.uploaded_at),
-        ],
+      : [clipped(owner), shared && "shared with every user", when(dataset.uploaded_at)],
     actions: [
       ready && [link(".primary", "Train", "#/jobs/new"), link("", "Sweep", "#/sweeps/new")],
       ready &&

@@ -17,17 +17,7 @@ import { follow, oncePerFrame, poll } from "../live.js";
 import { action, confirmed, deletion } from "../parts/actions.js";
 import { classifier } from "../parts/classifier.js";
 import { curves } from "../parts/curves.js";
-import {
-  card,
-  clipped,
-  facts,
-  figures,
-  heading,
-  notice,
-  progress,
-  status,
-  when,
-} from "../parts/layout.js";
+import { card, clipped, facts, figures, heading, notice, progress, when } from "../parts/layout.js";
 import { reportView } from "../parts/report.js";
 import { blockInWords, flatten, isActive, jobName, modelName } from "../spec.js";
 
@@ -106,9 +96,9 @@ function title(job, route, accept) {
   const link = (href, ...text) => h("a", { href }, text);
   const { dataset, parent } = job.spec;
   return heading(jobName(job), {
-    badge: h("span", { role: "status" }, status(job.status)),
+    id: job.id,
+    state: job.status,
     details: [
-      jobName(job) !== job.id && h("span.id", job.id),
       link(path`#/datasets/${dataset}`, clipped(job.dataset_name)),
       `${modelName(job.spec)} model`,
       job.result?.device ?? job.type.toUpperCase(),

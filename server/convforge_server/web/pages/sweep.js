@@ -7,7 +7,7 @@ import { follow, poll } from "../live.js";
 import { action, confirmed, deletion } from "../parts/actions.js";
 import { intervals } from "../parts/intervals.js";
 import { jobTable } from "../parts/job-table.js";
-import { card, clipped, empty, heading, notice, progress, status, when } from "../parts/layout.js";
+import { card, clipped, empty, heading, notice, progress, when } from "../parts/layout.js";
 import { isActive, runsEnded } from "../spec.js";
 
 export default async function sweepPage({ root, signal, id, query, me }) {
@@ -54,9 +54,9 @@ function title(sweep, route, show) {
       show(await post(`${route}/cancel`));
   }
   return heading(sweep.name || sweep.id, {
-    badge: h("span", { role: "status" }, status(sweep.status)),
+    id: sweep.id,
+    state: sweep.status,
     details: [
-      sweep.name && h("span.id", sweep.id),
       clipped(sweep.dataset_name),
       `${counted(sweep.rows.length, "setting")} × ${counted(sweep.progress.runs / sweep.rows.length, "seed")}`,
       when(sweep.created_at),

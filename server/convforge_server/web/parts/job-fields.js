@@ -34,7 +34,8 @@ export async function jobFields(query, signal, { prefix = "", without = [], both
   const device = select(`${prefix}type`, deviceOptions(workers, both), given.type);
   const model = modelControls(presets, prefix, given.model, (recipe) => {
     for (const [{ name, type }, input] of inputs) {
-      input.placeholder = recipe[name] ?? (type === "string" ? "none" : "auto");
+      if (input.options) input.options[0].text = name in recipe ? `auto (${recipe[name]})` : "auto";
+      else input.placeholder = recipe[name] ?? (type === "string" ? "none" : "auto");
     }
   });
   const first = FIRST.flatMap((name) => plain.filter((field) => field.name === name));
@@ -59,7 +60,7 @@ export async function jobFields(query, signal, { prefix = "", without = [], both
     ),
     h(
       "small.muted",
-      "Whatever you leave on auto follows the model's recipe, or suits the dataset.",
+      "Whatever you leave empty or on auto follows the model's recipe, or suits the dataset.",
     ),
   );
 

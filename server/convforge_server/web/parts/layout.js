@@ -3,15 +3,19 @@
 import { h } from "../dom.js";
 import { ago } from "../format.js";
 
-/** A page's title, which is the tab's too. `details` go under it. */
-export function heading(title, { badge, details = [], actions = [] } = {}) {
+/** A page's title, which is the tab's too. Its `id` and `details` go under it. */
+export function heading(title, { id, state, details = [], actions = [] } = {}) {
   document.title = `${title} · convforge`;
-  const given = details.filter(Boolean).map((detail) => h("span", detail));
+  const badge = state && h("span", { role: "status" }, status(state));
+  const named = id && id !== title;
+  const given = [named && h("span.id", id), ...details]
+    .filter(Boolean)
+    .map((detail) => h("span", detail));
   return h(
     ".heading",
     h(
       "div",
-      h(".title", h("h1", h("bdi", title)), badge),
+      h(".title", h("h1", h(id === title ? "span.id" : "bdi", title)), badge),
       given.length > 0 && h(".details", given),
     ),
     h(".actions", actions),
