@@ -7,6 +7,14 @@ from tests.backends import S3, NotInstalledError, Postgres
 from tests.live_server import CLI, LiveServer, run
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """With `--dist loadgroup`, a file stays on one core, and so do all that use the sites."""
+    for item in items:
+        group = "site" if "site" in item.fixturenames else item.location[0]
+        item.add_marker(pytest.mark.xdist_group(group))
+
+
 @pytest.fixture(scope="session")
 def test_files():
     """A folder of real datasets, too large to commit, in `data/`, and of uploads in `cases/`."""

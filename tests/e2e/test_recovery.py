@@ -31,9 +31,12 @@ if sys.orig_argv[-1] == "cpu":
 """
 
 
-@pytest.fixture
-def undisturbed(client):
-    return client.train("digits", **LONG).wait().weights_sha256
+@pytest.fixture(scope="module")
+def undisturbed(_shared_server):
+    job = _shared_server.client.train("digits", **LONG)
+    weights = job.wait().weights_sha256
+    job.delete()
+    return weights
 
 
 def has_ended(process):
