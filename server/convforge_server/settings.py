@@ -54,7 +54,7 @@ class Settings(BaseSettings):
     """Searched for `NAME/` before a named dataset is downloaded."""
     dataset_memory_mb: int = Field(default=2048, ge=0)
     """How much of its recent datasets a worker keeps loaded."""
-    gpu_jobs_at_once: int = Field(default=3, ge=1, le=16)
+    gpu_jobs_at_once: int = Field(default=4, ge=1, le=16)
     """How many small jobs a GPU worker runs side by side."""
     worker_timeout_seconds: int = Field(default=6, ge=2)
     """How long after its last heartbeat a worker counts as dead."""

@@ -78,8 +78,8 @@ jobs = sa.Table(
     sa.Index("jobs_by_dataset", "dataset_id"),
     sa.Index("jobs_by_parent", "parent_id"),
     sa.UniqueConstraint("owner", "idempotency_key", name="jobs_idempotency"),
-    sa.Index("jobs_by_status", "status", "id"),
-    sa.Index("jobs_by_owner", "owner", "id", "status", "stored_bytes"),
+    sa.Index("jobs_by_status", "status", "id", "sweep_id"),
+    sa.Index("jobs_by_owner", "owner", "id", "status", "stored_bytes", "sweep_id"),
     sa.Index("jobs_in_line", "status", "owner", "type", "priority", "queued_at"),
 )
 
