@@ -55,13 +55,12 @@ def both_ways(
         job.allocate(VECTOR_BYTES * fused.output.vectors),
         job.allocate(8 * fused.output.vectors),
     )
-    one = [Call(operations.forward(fused, layer, 1, True), (0, *inputs, *outputs, *scratch))]
+    one = [Call(operations.forward(fused, layer, 1, True), (0, *inputs, *outputs, 0, *scratch))]
     convolve = operations.forward(plain, replace(layer, pool=1), 1, True)
     two = [
-        Call(convolve, (0, *inputs, unpooled, 0, *scratch)),
+        Call(convolve, (0, *inputs, unpooled, 0, 0, *scratch)),
         Call(_pool_kernel(operations, fused), (unpooled, *outputs)),
     ]
-    job.load({call.kernel for call in one + two})
 
     results = np.empty((2, 8 * fused.output.vectors), np.float16)
     for calls, result in zip((one, two), results, strict=True):

@@ -1,47 +1,54 @@
-"""Fits the weights of the engine's cost model, by timing steps with one kernel's tiling changed.
+"""Fits the weights of the engine's cost models, by timing steps with one kernel's tiling changed.
 
 `measure` needs a GPU and appends to a file of samples; `fit` reads it and prints the weights.
+With `--wide`, both work on Hopper's warpgroups, whose kernels are long enough to time alone.
 """
 
 import argparse
 import copy
 import json
-import tempfile
 import time
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from concurrent.futures import Executor, ProcessPoolExecutor
 from dataclasses import asdict, dataclass, field, replace
 from functools import cache
-from multiprocessing import get_context
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 
-from benchmarks.workloads import SMALL, Workload, random_workloads
+from benchmarks.workloads import SMALL, WIDE, Workload, random_wide_workloads, random_workloads
 from convforge_engine.backend import State
-from convforge_engine.cuda.cache import Cache
 from convforge_engine.cuda.candidates import candidates_for
-from convforge_engine.cuda.compiler import compile_all
 from convforge_engine.cuda.cost import estimate, work_of
 from convforge_engine.cuda.geometry import Convolution, Map
-from convforge_engine.cuda.kernel import Kernel
 from convforge_engine.cuda.operations import Operations
-from convforge_engine.cuda.plan import TrainingPlan
 from convforge_engine.cuda.target import Target
 from convforge_engine.cuda.tiler import T, Tiler
 from convforge_engine.cuda.tiles import ConvolutionTiling, GradientTiling, Tiling
 from convforge_engine.cuda.trainer import Trainer
+from convforge_engine.cuda.training_plan import TrainingPlan
+from convforge_engine.cuda.warpgroup_tiles import (
+    Pipelined,
+    WarpgroupConvolutionTiling,
+    WarpgroupGradientTiling,
+)
 
 if TYPE_CHECKING:
-    from convforge_engine.cuda.device import Gpu
+    from convforge_engine.cuda.device import Gpu, GpuJob
 
-KINDS = {kind.__name__: kind for kind in (ConvolutionTiling, GradientTiling)}
+KINDS = {
+    kind.__name__: kind
+    for kind in (
+        ConvolutionTiling,
+        GradientTiling,
+        WarpgroupConvolutionTiling,
+        WarpgroupGradientTiling,
+    )
+}
+TILED = ("forward", "input_gradient", "weight_gradients")
 TIMED_STEPS = 12
 SPARE_BYTES = 2**32  # room for any tiling's partial sums
-
-_cache_at = cache(Cache)
 
 
 @dataclass(frozen=True)
@@ -54,6 +61,9 @@ class Trial(Tiler):
     def choose(self, blank: T) -> T:
         self.blanks.append(blank)
         return cast(T, self.changed.get(blank) or super().choose(blank))
+
+    def balance(self, tilings: dict[int, GradientTiling]) -> dict[int, GradientTiling]:
+        return tilings
 
     def share_out(self, convolutions: Sequence[Convolution]) -> list[list[GradientTiling]]:
         """In turn: side by side, only the slowest weight gradient would show in a step's time."""
@@ -81,7 +91,7 @@ def shortlist(candidates: Tiling, count: int, seed: int) -> list[Tiling]:
 def alternatives(blank: Tiling, target: Target, count: int, seed: int) -> list[Tiling]:
     """Sharing out the GPU needs estimates that compare across shares, so those vary too."""
     own = blank.target.multiprocessors
-    shares = [own] if isinstance(blank, ConvolutionTiling) else [own, own // 2, 2 * own]
+    shares = [own] if isinstance(blank, ConvolutionTiling | Pipelined) else [own, own // 2, 2 * own]
     targets = {
         replace(target, multiprocessors=min(max(1, n), target.multiprocessors)) for n in shares
     }
@@ -92,78 +102,84 @@ def alternatives(blank: Tiling, target: Target, count: int, seed: int) -> list[T
     return [tiling for tilings in lists for tiling in tilings]
 
 
-def _compile(architecture: str, folder: Path, kernels: list[Kernel]) -> None:
-    compile_all(kernels, architecture, _cache_at(folder))
-
-
-def sample(
-    gpu: "Gpu", pool: Executor, folder: Path, workload: Workload, count: int, seed: int
-) -> Iterator[dict[str, Any]]:
-    with gpu.job() as job:
+class Sampler:
+    def __init__(self, gpu: "Gpu", job: "GpuJob", workload: Workload) -> None:
+        self.gpu, self.job, self.workload = gpu, job, workload
         rules = Tiler(gpu.target, gpu.cache)
         trainer = Trainer(job, rules, workload.network, workload.spec, workload.dataset())
         trainer.set_state(State.starting_at(workload.parameters()))
         trainer.start_steps(workload.steps(32))()
-        spare = {"partials": job.allocate(SPARE_BYTES), "parts": job.allocate(SPARE_BYTES)}
-        spare |= {"tasks": job.allocate(2**24), "arrivals": job.allocate(2**24)}
+        self.graphs = trainer.training
+        self.spare = {name: job.allocate(SPARE_BYTES) for name in ("partials", "parts")}
+        self.spare |= {name: job.allocate(2**24) for name in ("tasks", "arrivals", "moments")}
 
-        def plan_with(trial: Trial) -> TrainingPlan:
-            return TrainingPlan(
-                Operations(trial), workload.network, trainer.layout, workload.batch_size, False
-            )
+    def plan(self, trial: Trial) -> TrainingPlan:
+        network, spec = self.workload.network, self.workload.spec
+        return TrainingPlan(
+            Operations(trial), network, spec.batch_size, spec.optimizer, self.job.prepare
+        )
 
-        def microseconds(plan: TrainingPlan) -> float:
-            run = copy.copy(trainer.training)
-            run.plan, run.addresses = plan, run.addresses | spare
-            job.upload(spare["tasks"], plan.tasks)
-            graph = job.record(run.calls(TIMED_STEPS))
-            readings = [job.stopwatch(graph) for _ in range(5)]
-            return min(read() for read in readings[1:]) * 1e6 / TIMED_STEPS
+    def microseconds(self, plan: TrainingPlan, only: str | None) -> float:
+        """Of a step, or of the launch with this label."""
+        run = copy.copy(self.graphs)
+        run.plan, run.addresses = copy.copy(plan), run.addresses | self.spare
+        run.plan.step = [launch for launch in plan.step if only in (None, launch.label)]
+        self.job.upload(self.spare["tasks"], plan.tables["tasks"])
+        graph = self.job.record(run.calls(TIMED_STEPS)[bool(only) :])
+        readings = [self.job.stopwatch(graph) for _ in range(5)]
+        return min(read() for read in readings[1:]) * 1e6 / TIMED_STEPS
 
-        usual = Trial(gpu.target, gpu.cache)
-        known = {launch.kernel for launch in plan_with(usual).step}
-        job.load(known)
-        tilings = [
-            (blank, tiling)
+    def samples(self, count: int, seed: int, wide: bool) -> Iterator[dict[str, Any]]:
+        target, cache = self.gpu.target, self.gpu.cache
+        usual = Trial(target, cache)
+        first = self.plan(usual)
+        known = {launch.kernel for launch in first.step}
+        trials = [
+            [
+                (each, self.plan(Trial(target, cache, {blank: each})))
+                for each in alternatives(blank, target, count, seed)
+            ]
             for blank in dict.fromkeys(usual.blanks)
-            for tiling in alternatives(blank, gpu.target, count, seed)
+            if isinstance(blank, Pipelined) == wide
         ]
-        trials = []
-        for blank, tiling in tilings:
-            plan = plan_with(Trial(gpu.target, gpu.cache, {blank: tiling}))
-            new = [launch.kernel for launch in plan.step if launch.kernel not in known]
-            trials.append((plan, new, pool.submit(_compile, gpu.target.architecture, folder, new)))
-        for *_, compiled in trials:
-            compiled.result()
-        job.load({kernel for _, new, _ in trials for kernel in new})
         for _ in range(20):  # until the clocks have settled
-            microseconds(trials[0][0])
-        for (_, tiling), (plan, *_) in zip(tilings, trials, strict=True):
-            facts = {"workload": workload.name, "kind": type(tiling).__name__, "seed": seed}
-            facts["multiprocessors"] = gpu.target.multiprocessors
-            yield facts | {"tiling": asdict(tiling), "microseconds": microseconds(plan)}
+            self.microseconds(first, None)
+        for group in trials:
+            launches = (launch for _, plan in group for launch in plan.step)
+            changed = (
+                each.label
+                for each in launches
+                if each.kernel not in known and each.kernel.name in TILED
+            )
+            only = next(changed, None) if wide else None
+            for tiling, plan in group if only or not wide else []:
+                facts = {
+                    "workload": self.workload.name,
+                    "kind": type(tiling).__name__,
+                    "seed": seed,
+                }
+                facts["multiprocessors"] = target.multiprocessors
+                yield facts | {
+                    "tiling": asdict(tiling),
+                    "microseconds": self.microseconds(plan, only),
+                }
 
 
-def measure(path: Path, workloads: list[Workload], count: int, seed: int, seconds: float) -> None:
+def measure(workloads: list[Workload], options: argparse.Namespace) -> None:
     from convforge_engine.cuda.device import Gpu
 
-    deadline = time.monotonic() + seconds
-    with (
-        tempfile.TemporaryDirectory() as folder,
-        ProcessPoolExecutor(mp_context=get_context("spawn")) as pool,
-        path.open("a") as file,
-    ):
-        gpu = Gpu(cache_dir=Path(folder))
-        for workload in workloads:
-            if time.monotonic() > deadline:
-                break
-            samples = list(sample(gpu, pool, Path(folder), workload, count, seed))
+    gpu, deadline = Gpu(), time.monotonic() + options.seconds
+    for workload in workloads:
+        if time.monotonic() > deadline:
+            break
+        with gpu.job() as job, options.samples.open("a") as file:
+            sampler = Sampler(gpu, job, workload)
+            samples = list(sampler.samples(options.tilings, options.seed, options.wide))
             file.writelines(json.dumps(each, default=int) + "\n" for each in samples)
-            times = [each["microseconds"] for each in samples]
-            print(f"{workload.name}: {len(times)} samples, {times[0]:.1f} us a step", flush=True)
+        print(f"{workload.name}: {len(samples)} samples", flush=True)
 
 
-def read_samples(path: Path) -> list[list[tuple[Tiling, float]]]:
+def read_samples(path: Path, wide: bool) -> list[list[tuple[Tiling, float]]]:
     """Groups of samples that differ in one kernel alone, in nanoseconds."""
     groups: dict[tuple[Any, ...], list[tuple[Tiling, float]]] = defaultdict(list)
     for each in map(json.loads, path.read_text().splitlines()):
@@ -172,14 +188,19 @@ def read_samples(path: Path) -> list[list[tuple[Tiling, float]]]:
         maps = {side: Map(**sizes[side]) for side in ("input", "output")}
         tiling = KINDS[each["kind"]](Convolution(**sizes | maps), target, **choices)
         key = each["kind"], each["workload"], each["seed"], tiling.convolution
+        if isinstance(tiling, Pipelined) != wide:
+            continue
         # On a GPU with room to spare, blocks beyond a kernel's share would not wait their turn.
         if target.multiprocessors >= min(tiling.workers * tiling.slices, each["multiprocessors"]):
             groups[key].append((tiling, 1000 * each["microseconds"]))
     return list(groups.values())
 
 
-def fit(groups: list[list[tuple[Tiling, float]]]) -> dict[str, float]:
-    """Fits the differences within each group, trusting its fast samples most and outliers least."""
+def fit(groups: list[list[tuple[Tiling, float]]], wide: bool) -> dict[str, float]:
+    """Fits the differences within each group, trusting its fast samples most and outliers least.
+
+    A kernel that was timed alone also tells its whole time.
+    """
     from sklearn.linear_model import LinearRegression
 
     works = [[work_of(tiling) for tiling, _ in group] for group in groups]
@@ -203,6 +224,8 @@ def fit(groups: list[list[tuple[Tiling, float]]]) -> dict[str, float]:
             if weights.any():
                 errors = spent - table[:, :-1] @ weights
                 trust /= np.sqrt(0.05 + np.abs(errors - np.median(errors)) * trust)
+            if wide:
+                rows.append(table * trust[:, None] / 2)
             rows.append((table - np.average(table, 0, trust**2)) * trust[:, None])
         work, spent = np.hsplit(np.concatenate(rows), [-1])
         unit = np.maximum(work.std(axis=0), 1e-9)
@@ -219,12 +242,14 @@ def main() -> None:
     parser.add_argument("--random", type=int, default=10, help="networks beside the named ones")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--seconds", type=float, default=600, help="start no network after this")
+    parser.add_argument("--wide", action="store_true")
     options = parser.parse_args()
-    if options.action == "measure":
-        workloads = SMALL + random_workloads(options.random, options.seed)[::-1]
-        measure(options.samples, workloads, options.tilings, options.seed, options.seconds)
+    if options.action == "fit":
+        print(fit(read_samples(options.samples, options.wide), options.wide))
+    elif options.wide:
+        measure(WIDE + random_wide_workloads(options.random, options.seed), options)
     else:
-        print(fit(read_samples(options.samples)))
+        measure(SMALL + random_workloads(options.random, options.seed)[::-1], options)
 
 
 if __name__ == "__main__":

@@ -21,26 +21,29 @@ ENOUGH_FOR_WIDTH = 5000  # training images; on fewer, a wide network gains littl
 FULL_SET = 50_000  # training images, for which the recipes of networks with norm are written
 NORM_EPOCH_STEPS = 16
 NORM_BATCH_VALUES = 2**27
-MOST_EPOCHS = 60
+FEWEST_EPOCHS, MOST_EPOCHS = 5, 60
+FRUGAL_FLOP = 1e13  # a minute or two on a laptop
+JITTER = {"brightness": 0.14, "contrast": 0.13}
 
 OPTIMIZERS = {
     "adamw": Optimizer(),
     "sgd": Optimizer(name="sgd", learning_rate=0.1, momentum=0.9, weight_decay=0.0),
-    "muon": Optimizer(name="muon", learning_rate=0.24, momentum=0.6),
+    "muon": Optimizer(name="muon", learning_rate=0.22, momentum=0.6),
 }
 # The usual rates make a model forget much of its parent.
 CONTINUED_LEARNING_RATES = {"adamw": 0.001, "sgd": 0.03, "muon": 0.03}
 
 
-def model(dataset: DatasetInfo) -> PresetName | list[Block]:
+def model(dataset: DatasetInfo, frugal: bool) -> PresetName | list[Block]:
     height, width, channels = image = dataset.image
     shorter, longer = sorted((height, width))
     if dataset.splits["train"] >= ENOUGH_FOR_WIDTH and shorter >= 24:
-        if channels > 1 and longer <= 64:
+        if channels > 1 and longer <= 64 and not frugal:
             return "cifar"
-        if longer <= 32:
+        if channels == 1 and longer <= 32:
             stages = (32, 2), (64, 1), (64, 2), (128, 1), (128, 2)
-            return [Conv(filters=filters, pool=pool, norm=True) for filters, pool in stages]
+            normed: list[Block] = [Conv(filters=f, pool=pool, norm=True) for f, pool in stages]
+            return "paper" if frugal else normed
     pools: list[int] = []
     while height * width > LAST_MAP_PIXELS and min(height, width) > 1:
         pools.append(2)
@@ -57,7 +60,7 @@ def model(dataset: DatasetInfo) -> PresetName | list[Block]:
     return [*convs] if norm else [*convs, Dense(units=128, dropout=0.2)]
 
 
-def whole_recipe(network: Network, dataset: DatasetInfo) -> dict[str, Any]:
+def whole_recipe(network: Network, dataset: DatasetInfo, frugal: bool) -> dict[str, Any]:
     """For a network that `model` chose. It never mirrors, which would spoil letters and arrows."""
     if not network.has_norm:
         return recipe(network, dataset)
@@ -65,16 +68,22 @@ def whole_recipe(network: Network, dataset: DatasetInfo) -> dict[str, Any]:
     if is_grey:
         full = muon_recipe(epochs=8, batch_size=512) | {"augment": {"shift": side // 20}}
     else:
-        full = muon_recipe(epochs=24, batch_size=1024)
-        full["augment"] = {"shift": side // 10, "brightness": 0.14, "contrast": 0.13}
+        # Without mirroring it would learn the images by heart, but for the holes and a high rate.
+        full = muon_recipe(epochs=36, batch_size=1024, boldness=1.25)
+        full["augment"] = JITTER | {"shift": side // 10, "cutout": side * 3 // 8}
         full["test_augment"] = {"shift": 1}
     full["augment"]["shift"] = min(max(full["augment"]["shift"], shift(dataset)), MAX_SHIFT)
-    return scaled(full, network, dataset)
+    fitted = scaled(full, network, dataset)
+    affordable = int(FRUGAL_FLOP / (network.training_flop * dataset.splits["train"]))
+    if frugal and affordable < fitted["epochs"]:
+        fitted["epochs"] = max(affordable, FEWEST_EPOCHS)
+        fitted["augment"].pop("cutout", None)  # it pays only over many epochs
+    return fitted
 
 
-def muon_recipe(epochs: int, batch_size: int) -> dict[str, Any]:
+def muon_recipe(epochs: int, batch_size: int, boldness: float = 1.0) -> dict[str, Any]:
     """For `FULL_SET` images. The rate is Muon's usual one at a batch of 1536."""
-    rate = _at_batch(OPTIMIZERS["muon"].learning_rate, batch_size / 1536)
+    rate = _at_batch(boldness * OPTIMIZERS["muon"].learning_rate, batch_size / 1536)
     optimizer = {"name": "muon", "learning_rate": rate}
     return {"epochs": epochs, "batch_size": batch_size, "warmup": 0.0, "optimizer": optimizer}
 
@@ -119,7 +128,7 @@ def recipe(network: Network, dataset: DatasetInfo) -> dict[str, Any]:
     counts = _present(dataset)
     scarce = is_uneven(dataset) and batch_size * min(counts) < sum(counts)
     epochs = math.ceil(JOB_STEPS * (2 if scarce else 1) / math.ceil(train_count / batch_size))
-    return {"batch_size": batch_size, "epochs": min(max(epochs, 5), MOST_EPOCHS)}
+    return {"batch_size": batch_size, "epochs": min(max(epochs, FEWEST_EPOCHS), MOST_EPOCHS)}
 
 
 def shift(dataset: DatasetInfo) -> int:

@@ -10,7 +10,7 @@ from convforge_engine.data.holdout import default_fraction
 from convforge_engine.errors import InvalidSpecError
 from convforge_engine.network import Network, build_network
 from convforge_engine.schedule import Schedule
-from convforge_engine.spec import Block, Conv, Dense, GlobalPool, PresetName, TrainingSpec, Whiten
+from convforge_engine.spec import Block, Conv, Dense, GlobalPool, PresetName, TrainingSpec
 
 Spec = TypeVar("Spec", bound=TrainingSpec)
 
@@ -36,7 +36,7 @@ def _residual(filters: int) -> list[Conv]:
 
 def _for_photos(epochs: int, batch_size: int, shift: int) -> dict[str, Any]:
     return defaults.muon_recipe(epochs, batch_size) | {
-        "augment": {"shift": shift, "flip": True, "brightness": 0.14, "contrast": 0.13},
+        "augment": defaults.JITTER | {"shift": shift, "flip": True},
         "test_augment": {"shift": 1, "flip": True},
     }
 
@@ -83,34 +83,35 @@ PRESETS: dict[PresetName, Preset] = {
     "cifar": Preset(
         "The quickest to a good score on photos of about 32x32, after Keller Jordan's airbench.",
         [
-            Whiten(),
             *(
                 _normed(filters, pool, activation="gelu", init="identity")
-                for filters in (64, 256, 256)
-                for pool in (2, 1)
+                for filters, pool in zip((64, 64, 128, 192, 256, 256), (2, 1) * 3, strict=True)
             ),
             GlobalPool(),
         ],
-        _for_photos(epochs=8, batch_size=1536, shift=2) | {"label_smoothing": 0.2},
+        _for_photos(epochs=11, batch_size=1024, shift=2) | {"label_smoothing": 0.18},
     ),
 }
 
 
-def complete(spec: Spec, dataset: DatasetInfo, parent: TrainedModel | None = None) -> Spec:
+def complete(
+    spec: Spec, dataset: DatasetInfo, parent: TrainedModel | None = None, frugal: bool = False
+) -> Spec:
     """The spec with every field set. Completing it again changes nothing.
 
-    Raises `InvalidSpecError` if it cannot be trained on this dataset.
+    A `frugal` default network and recipe suit a CPU. Raises `InvalidSpecError` if the spec cannot
+    be trained on this dataset.
     """
     model = spec.model
     if model is None:
-        model = list(parent.network.blocks) if parent else defaults.model(dataset)
+        model = list(parent.network.blocks) if parent else defaults.model(dataset, frugal)
     if parent:
         _check_parent(parent, PRESETS[model].blocks if isinstance(model, str) else model, dataset)
     network = network_of(spec.model_copy(update={"model": model}), dataset)
     if isinstance(spec.model, str):
         recipe = defaults.scaled(PRESETS[spec.model].recipe, network, dataset)
     elif spec.model is None and not parent:
-        recipe = defaults.whole_recipe(network, dataset)
+        recipe = defaults.whole_recipe(network, dataset, frugal)
     else:
         recipe = defaults.recipe(network, dataset)
         if spec.model is None:

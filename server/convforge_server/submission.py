@@ -78,11 +78,12 @@ class Completion:
     def job(self, request: JobSpec) -> NewJob:
         dataset_id, name, dataset = self.dataset(request.dataset)
         parent = self._model_of(request.parent) if request.parent else None
+        device_type = request.type or self._type()
         try:
-            spec = presets.complete(request, dataset, parent)
+            spec = presets.complete(request, dataset, parent, frugal=device_type == "cpu")
         except InvalidSpecError as error:
             raise InvalidError(error.code, str(error), error.field) from error
-        spec = spec.model_copy(update={"dataset": dataset_id, "type": spec.type or self._type()})
+        spec = spec.model_copy(update={"dataset": dataset_id, "type": device_type})
         network, steps = presets.network_of(spec, dataset), presets.total_steps(spec, dataset)
         return NewJob(self._caller.user, spec, network, name, dataset, steps)
 

@@ -76,11 +76,11 @@ def test_sgd_brings_its_own_rate_and_momentum():
 @pytest.mark.parametrize(
     ("model", "asked", "expected"),
     [
-        ("cifar", {}, ("muon", 0.24, 0.6)),
+        ("cifar", {}, ("muon", 0.192, 0.6)),
         ("cifar", {"learning_rate": 0.1}, ("muon", 0.1, 0.6)),
         ("cifar", {"name": "adamw"}, ("adamw", 0.003, 0.8)),
         ([Conv(filters=4, norm=True)], {}, ("adamw", 0.003, 0.8)),
-        ([Conv(filters=4, norm=True)], {"name": "muon"}, ("muon", 0.24, 0.6)),
+        ([Conv(filters=4, norm=True)], {"name": "muon"}, ("muon", 0.22, 0.6)),
         (None, {"learning_rate": 0.001}, ("adamw", 0.001, 0.8)),
     ],
 )
@@ -97,6 +97,16 @@ def test_photos_get_a_preset_by_default_but_are_mirrored_only_if_it_is_named(dat
     assert (named.augment.flip, named.test_augment.flip) == (True, True)
 
 
+@pytest.mark.parametrize("dataset", [MNIST, CIFAR])
+def test_a_cpu_gets_a_default_that_it_can_afford(dataset):
+    def flop(spec):
+        return network_of(spec, dataset).training_flop * dataset.splits["train"] * spec.epochs
+
+    full, frugal = (complete(TrainingSpec(), dataset, frugal=each) for each in (False, True))
+    assert flop(frugal) < 2e13 < flop(full)
+    assert complete(frugal, dataset) == frugal
+
+
 def test_a_presets_views_follow_what_training_shows():
     spec = complete(TrainingSpec(model="cifar", augment=Augment(flip=False)), CIFAR)
     assert (spec.augment.shift, spec.test_augment) == (2, Views(shift=1))
@@ -105,11 +115,11 @@ def test_a_presets_views_follow_what_training_shows():
 @pytest.mark.parametrize(
     ("image", "count", "expected"),
     [
-        ((32, 32, 3), 50_000, (1536, 8)),
-        ((32, 32, 3), 45_000, (1536, 8)),
-        ((32, 32, 3), 5000, (256, 25)),
+        ((32, 32, 3), 50_000, (1024, 11)),
+        ((32, 32, 3), 45_000, (1024, 12)),
+        ((32, 32, 3), 5000, (256, 35)),
         ((32, 32, 3), 300, (16, 60)),
-        ((224, 224, 3), 50_000, (32, 8)),
+        ((224, 224, 3), 50_000, (32, 11)),
     ],
 )
 def test_a_recipe_with_norm_is_scaled_to_the_dataset(image, count, expected):

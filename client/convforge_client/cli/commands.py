@@ -79,13 +79,13 @@ def compare(as_json: bool, local: bool, **fields: Any) -> None:
             job = client.train(**request | {"type": device_type})
             _follow(client, job, as_json, local)
             job.wait()
-            request.update(job.spec)  # the second job gets the first one's seed
+            request.update(job.spec)  # the second gets the first one's seed and defaults
             return job
 
         # In turn, so that the CPU job cannot starve the thread that feeds the GPU.
+        cpu = run("cpu")
         no_gpu = client.why_no_gpu()
         gpu = None if no_gpu else run("gpu")
-        cpu = run("cpu")
     if as_json:
         halves = {"cpu": cpu.json, "gpu": gpu and gpu.json}
         print_json(halves | {"speed_up": gpu and speed_up(cpu, gpu), "gpu_unusable": no_gpu})

@@ -50,7 +50,7 @@ def convolution_kernel(name: str, tiling: ConvolutionTiling, own: Structs) -> Ke
         },
     }
     sizes = tiling.threads, tiling.workers * tiling.slices, 1, tiling.shared_bytes
-    block = Block(*map(int, sizes), sharing=int(isinstance(tiling, Pipelined)))
+    block = replace(Block(*map(int, sizes)), sharing=int(isinstance(tiling, Pipelined)))
     loop = f"{_style(tiling)}_convolution.cuh"
     kernel = Kernel.specialise(name, tiling.target, block.spread_over(tiling.target), structs, loop)
     return replace(kernel, part_bytes=int(tiling.part_bytes), workers=int(tiling.workers))

@@ -60,17 +60,20 @@ class Tiler:
             )
             for key, each in convolutions.items()
         }
-        pipelined = {
+        pipelined: dict[int, GradientTiling] = {
             key: self.choose(each) for key, each in blanks.items() if isinstance(each, Pipelined)
         }
         if not self.worth_a_launch(pipelined.values()):
             pipelined = {}
-        launches = [{key: tiling} for key, tiling in in_waves(pipelined).items()]
+        launches = [{key: tiling} for key, tiling in self.balance(pipelined).items()]
         if others := [key for key in convolutions if key not in pipelined]:
             keys = iter(others)
             for launch in self.share_out([convolutions[key] for key in others]):
                 launches.append({next(keys): self.choose(blank) for blank in launch})
         return launches
+
+    def balance(self, tilings: dict[int, GradientTiling]) -> dict[int, GradientTiling]:
+        return in_waves(tilings)
 
     def worth_a_launch(self, tilings: Iterable[Tiling]) -> bool:
         """Warpgroups cannot share one with the small layers, whose waits they would hide."""

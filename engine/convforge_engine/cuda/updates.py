@@ -17,7 +17,7 @@ class Segment(NamedTuple):
     """Parameters that lie together and follow one rule. Positions and lengths count floats."""
 
     first: int
-    count: int
+    length: int
     first_partial: int
     partial_stride: int = 0
     partials: int = 1
@@ -38,10 +38,10 @@ def update_tasks(segments: Sequence[Segment], multiprocessors: int) -> NDArray[n
 def _tasks(segment: Segment, partials_a_thread: int) -> NDArray[np.int32]:
     wanted = divide_up(segment.partials, partials_a_thread)
     width = UPDATE_THREADS // min(MAX_ROWS, 1 << (wanted - 1).bit_length())
-    firsts = np.arange(0, segment.count // 4, width)
+    firsts = np.arange(0, segment.length // 4, width)
     columns = (
         segment.first // 4 + firsts,
-        np.diff(firsts, append=segment.count // 4),
+        np.diff(firsts, append=segment.length // 4),
         segment.first_partial // 4 + firsts,
         segment.partial_stride // 4,
         segment.partials,

@@ -1,4 +1,7 @@
-"""Estimates the time of Hopper's main loops, as cost.py does for the others."""
+"""Estimates the time of Hopper's main loops, as cost.py does for the others.
+
+The weights, in nanoseconds, are fitted to an H100 by `python -m benchmarks.tilings --wide`.
+"""
 
 from typing import NamedTuple
 
@@ -12,21 +15,21 @@ from convforge_engine.cuda.warpgroup_tiles import (
 )
 
 WEIGHTS = {
-    "slowest_clocks": 0.328,
-    "shared_clocks": 0.126,
-    "loading_clocks": 0.0287,
-    "products": 2.26,
-    "batches": 4.97,
-    "drains": 79.0,
-    "routed_turns": 40.1,
-    "map_vectors": 0.152,
-    "first_vectors": 0.245,
-    "launches": 786.0,
-    "finished_sums": 11.9,
-    "stores": 15.7,
-    "odd_stores": 10.1,
-    "tiles": 177.0,
-    "stored_sums": 49.3,
+    "slowest_clocks": 0.331,
+    "shared_clocks": 0.114,
+    "loading_clocks": 0.0384,
+    "products": 2.28,
+    "batches": 6.02,
+    "drains": 79.9,
+    "routed_turns": 42.0,
+    "map_vectors": 0.171,
+    "first_vectors": 0.281,
+    "launches": 670.0,
+    "finished_sums": 12.8,
+    "stores": 15.3,
+    "odd_stores": 8.9,
+    "tiles": 165.0,
+    "stored_sums": 48.4,
 }
 
 

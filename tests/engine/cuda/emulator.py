@@ -82,3 +82,23 @@ class EmulatedJob:
         work()
         seconds = time.perf_counter() - began
         return lambda: seconds
+
+
+class CountingJob:
+    """Runs nothing, and adds up the memory that it is asked for."""
+
+    taken = 0
+
+    def allocate(self, size):
+        self.taken += size
+        return 0
+
+    def resident(self, array):
+        return self.allocate(array.nbytes)
+
+    def record(self, calls):
+        return lambda: None
+
+    def prepare(self, *_): ...
+
+    upload = download = prepare

@@ -222,7 +222,7 @@ class StepCheck:
         for segment in self.plan.segments:
             for number in range(segment.partials):
                 first = segment.first_partial + number * segment.partial_stride
-                packed[segment.first :][: segment.count] += partials[first:][: segment.count]
+                packed[segment.first :][: segment.length] += partials[first:][: segment.length]
         gradient = self.trainer.layout.unpack(packed)
         assert np.count_nonzero(packed) == np.count_nonzero(gradient), "padding must stay zero"
         return gradient

@@ -7,16 +7,20 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from convforge_engine.cuda.cache import SOURCE_FOLDER, Cache
-from convforge_engine.cuda.layout import ParameterLayout
+from convforge_engine.cuda.footprint import SPARE_BYTES, bytes_needed
 from convforge_engine.cuda.operations import Operations
-from convforge_engine.cuda.plan import EvaluationPlan, TrainingPlan
+from convforge_engine.cuda.plan import EvaluationPlan
 from convforge_engine.cuda.target import Target
 from convforge_engine.cuda.tiler import Tiler
+from convforge_engine.cuda.trainer import Trainer
+from convforge_engine.cuda.training_plan import TrainingPlan
 from convforge_engine.data.dataset import Shape
 from convforge_engine.errors import InvalidSpecError
 from convforge_engine.network import build_network
 from convforge_engine.presets import PRESETS
-from convforge_engine.spec import Conv, Dense
+from convforge_engine.spec import Conv, Dense, GlobalPool, Optimizer, TrainingSpec, Views
+from tests.engine.cuda.emulator import CountingJob
+from tests.engine.random_networks import random_dataset
 
 TARGETS = [
     Target("sm_75", 75, 40, 64 * 1024),
@@ -28,9 +32,9 @@ TARGETS = [
 MOST_SPILLED_BYTES = 64
 
 
-def kernels_of(target, network, batch_size, adamw=True):
-    arguments = Operations(Tiler(target, Cache())), network, ParameterLayout(network), batch_size
-    plans = TrainingPlan(*arguments, adamw), EvaluationPlan(*arguments)
+def kernels_of(target, network, batch_size, optimizer="adamw"):
+    arguments = Operations(Tiler(target, Cache())), network, batch_size
+    plans = TrainingPlan(*arguments, Optimizer(name=optimizer)), EvaluationPlan(*arguments, Views())
     return {launch.kernel for plan in plans for launch in plan.step}
 
 
@@ -38,19 +42,42 @@ def kernels_of(target, network, batch_size, adamw=True):
 def test_every_kernel_compiles_cleanly(target, monkeypatch):
     monkeypatch.setenv("CUDA_CACHE_DISABLE", "1")  # a cached kernel comes with no report
     compiler = pytest.importorskip("convforge_engine.cuda.compiler")
-    paper = build_network(PRESETS["paper"].blocks, Shape(28, 28, 1), 10)
+    normed = [
+        Conv(filters=64, pool=1, norm=True, activation="gelu"),
+        Conv(filters=64),
+        GlobalPool(),
+    ]
+    wide = build_network(normed, Shape(16, 16, 3), 10)
     odd = build_network([Dense(units=70, dropout=0.2)], Shape(90, 70, 3), 300)
-    kernels = kernels_of(target, paper, 128) | kernels_of(target, odd, 9, adamw=False)
+    kernels = kernels_of(target, wide, 512, "muon")
+    kernels |= {each for each in kernels_of(target, odd, 9, "sgd") if each.name != "gather"}
     files = {path.stem for path in SOURCE_FOLDER.glob("kernels/*.cu")}
     assert {kernel.name for kernel in kernels} == files
+    assert any("warpgroup" in kernel.source for kernel in kernels) == target.has_warpgroups
 
     def report(kernel):
-        return compiler.compile_kernel(kernel, target.architecture, "-Xptxas=-v")[1]
+        return compiler.compile_kernel(
+            kernel.name, kernel.source, target.architecture, "-Xptxas=-v"
+        )[1]
 
     with ThreadPoolExecutor() as pool:
-        for log in pool.map(report, kernels):
+        for kernel, log in zip(kernels, pool.map(report, kernels), strict=True):
             assert "warning" not in log
-            assert int(re.search(r"(\d+) bytes spill stores", log)[1]) <= MOST_SPILLED_BYTES
+            assert "wgmma" not in log  # it would say that products cannot overlap
+            assert int(re.search(r"(\d+) bytes stack frame", log)[1]) <= MOST_SPILLED_BYTES
+            if "warpgroup" in kernel.source:  # with fewer, one would wait for ever to get its share
+                assert f"Used {65536 // kernel.block.threads // 8 * 8} registers" in log
+
+
+@pytest.mark.parametrize("preset", ["paper", "resnet9", "cifar"])
+def test_the_memory_estimate_covers_what_a_job_takes(preset):
+    dataset = random_dataset(Shape(32, 32, 3), 10, 100, 3000)
+    network, job = build_network(PRESETS[preset].blocks, Shape(32, 32, 3), 10), CountingJob()
+    spec = TrainingSpec(batch_size=4096, test_augment=Views(flip=True))
+    trainer = Trainer(job, Tiler(TARGETS[3], Cache()), network, spec, dataset)
+    trainer.evaluate("test")
+    trainer.evaluate("test", all_views=True)
+    assert job.taken <= bytes_needed(spec, dataset, network, 4096) <= 1.2 * job.taken + SPARE_BYTES
 
 
 def extreme_case(choose):
@@ -66,6 +93,7 @@ def extreme_case(choose):
                 kernel=choose.randint(1, 7),
                 padding=choose.choice(["valid", "same"]),
                 pool=choose.randint(1, 3),
+                norm=choose.random() < 0.5,
             )
             for _ in range(choose.randint(0, 3))
         ]

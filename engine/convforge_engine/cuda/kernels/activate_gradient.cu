@@ -16,8 +16,9 @@ struct NormGradients {
 };
 
 // Leaves in `extras` what each channel's gradient gains: x times the raw value, plus y.
-__device__ inline void find_corrections(NormScratch& scratch, const Reader& reader, ChannelNorm norm,
-                                        const Moments* moments, NormGradients& gradients) {
+__device__ inline void find_corrections(NormScratch& scratch, const Reader& reader,
+                                        ChannelNorm norm, const Moments* moments,
+                                        NormGradients& gradients) {
   const auto [bias, products] =
       table_total<Norm::parts>(moments + reader.group * Norm::parts, scratch.totals);
   if (thread_index() >= 8) return;

@@ -99,7 +99,8 @@ extern "C" __global__ void __launch_bounds__(Block::threads)
 
   if constexpr (Order::first) follow_earlier_kernels();
   start_weight_copy(shared.weights, weights, 0, 0);
-  start_constant_copy<2 * CLASS_TILES, 2, Block::threads>(reinterpret_cast<Vector*>(shared.biases), biases, 0, Weights::filter_groups);
+  start_constant_copy<2 * CLASS_TILES, 2, Block::threads>(reinterpret_cast<Vector*>(shared.biases),
+                                                          biases, 0, Weights::filter_groups);
   if constexpr (!Order::first) follow_earlier_kernels();
   start_feature_copy(shared, features);
   const Label label = live ? labels[image] : Label{};

@@ -59,8 +59,8 @@ struct Operands {
   const Places* places;  // going backward
   const Vector* weights;
   const Vector* constants;  // for each output channel: its bias or, going backward, ChannelNorm
-  Moments* moments;      // for a batch norm
-  Sums* parts;           // for a team of blocks
+  Moments* moments;         // for a batch norm
+  Sums* parts;              // for a team of blocks
   unsigned* arrivals;
   const HalfPair* beside[2];  // maps shaped like the output, for `finish`
 };
@@ -118,8 +118,8 @@ struct Destination {
   int image;
   int group;
   int staged_group;  // within the block
-  int pair;         // the index of a HalfPair in the output, for the first group
-  int live_halves;  // how many of the groups exist
+  int pair;          // the index of a HalfPair in the output, for the first group
+  int live_halves;   // how many of the groups exist
 
   __device__ bool holds(int half) const { return half < live_halves; }
   __device__ int distance(int half) const { return half * 4 * Output::height * Output::width; }
@@ -145,14 +145,17 @@ class OwnCell {
     live_rows = !live ? 0 : Cells::overhang ? Output::height - pixel.row : CELL_WINDOWS;
   }
 
-  __device__ static unsigned tile_of(unsigned unit) { return unit / CELL_WINDOWS % Warp::cell_tiles; }
+  __device__ static unsigned tile_of(unsigned unit) {
+    return unit / CELL_WINDOWS % Warp::cell_tiles;
+  }
 
   __device__ Destination destination(unsigned unit) const {
     const int rows = unit % CELL_WINDOWS;
     const int groups = unit / TILE_UNITS * 2;
     const int halves = 8 * Output::groups % TILE_CHANNELS == 0 ? 2 : first.live_halves - groups;
     return {first.image, first.group + groups, first.staged_group + groups,
-            first.pair + 4 * map_index<Output>({0, rows, 0}, groups), rows < live_rows ? halves : 0};
+            first.pair + 4 * map_index<Output>({0, rows, 0}, groups),
+            rows < live_rows ? halves : 0};
   }
 
  private:
@@ -186,14 +189,16 @@ class Storer {
   }
 
   // In a warp without a team, units come in order.
-  __device__ void store(const Window& window, unsigned unit, const Destination& to, const Beside& beside) {
+  __device__ void store(const Window& window, unsigned unit, const Destination& to,
+                        const Beside& beside) {
     HalfPair results[2];
     finish(window, to, beside, results);
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       if (to.holds(half)) (output + to.pair)[to.distance(half)] = results[half];
       const HalfPair counted = to.holds(half) ? results[half] : 0;
-      if constexpr (Output::measured) tally.add(half, counted, Filter::backward ? beside.first[half] : counted);
+      if constexpr (Output::measured)
+        tally.add(half, counted, Filter::backward ? beside.first[half] : counted);
     }
     if (Output::measured && (Warps::depth > 1 || (unit + 1) % TILE_UNITS == 0)) {
       tally.fold(unit / TILE_UNITS);

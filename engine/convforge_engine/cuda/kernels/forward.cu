@@ -44,23 +44,25 @@ extern "C" __global__ void __launch_bounds__(Block::threads, Block::sharing)
             unsigned* arrivals) {
   const Dropout dropout(step);
   const Operands operands = {input, nullptr, weights, biases, moments, parts, arrivals};
-  convolve(operands, output, [&](const Window& window, const Destination& to, Beside, HalfPair* results) {
-    float pooled[4];
+  convolve(operands, output,
+           [&](const Window& window, const Destination& to, Beside, HalfPair* results) {
+             float pooled[4];
 #pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      pooled[i] = pool_and_activate(window, i);
-      if constexpr (Activation::dropout > 0) pooled[i] *= KEPT_SCALE;
-    }
-    const unsigned codes = Output::saves_places ? codes_by_pixel(pooled) : 0;
+             for (int i = 0; i < 4; ++i) {
+               pooled[i] = pool_and_activate(window, i);
+               if constexpr (Activation::dropout > 0) pooled[i] *= KEPT_SCALE;
+             }
+             const unsigned codes = Output::saves_places ? codes_by_pixel(pooled) : 0;
 #pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      results[half] = by_pixel(to_half_pair(pooled[2 * half], pooled[2 * half + 1]));
-      const int unit = 8 * (to.group + half) + thread_index() % 4 * 2;
-      if (!dropout.keeps(to.image, unit)) results[half] &= 0xffff0000u;
-      if (!dropout.keeps(to.image, unit + 1)) results[half] &= 0x0000ffffu;
-      if (Output::saves_places && to.holds(half)) {
-        (places + to.pair)[to.distance(half)] = pick_bytes(codes, 0, half == 0 ? 0x20 : 0x31);
-      }
-    }
-  });
+             for (int half = 0; half < 2; ++half) {
+               results[half] = by_pixel(to_half_pair(pooled[2 * half], pooled[2 * half + 1]));
+               const int unit = 8 * (to.group + half) + thread_index() % 4 * 2;
+               if (!dropout.keeps(to.image, unit)) results[half] &= 0xffff0000u;
+               if (!dropout.keeps(to.image, unit + 1)) results[half] &= 0x0000ffffu;
+               if (Output::saves_places && to.holds(half)) {
+                 (places + to.pair)[to.distance(half)] =
+                     pick_bytes(codes, 0, half == 0 ? 0x20 : 0x31);
+               }
+             }
+           });
 }

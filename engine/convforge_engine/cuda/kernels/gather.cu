@@ -78,7 +78,9 @@ __device__ inline void prepare_rows(Shared& shared, const unsigned char* images,
 #pragma unroll
     for (int channel = 0; channel < Image::channels; ++channel) {
       const auto [scale, offset] = channels[channel];
-      to[channel] = to_half(inside ? pixels[turn][channel] * (scale * change.gain) + (offset * change.gain + change.lift) : 0.f);
+      to[channel] = to_half(inside ? pixels[turn][channel] * (scale * change.gain) +
+                                         (offset * change.gain + change.lift)
+                                   : 0.f);
     }
   });
 }

@@ -105,13 +105,13 @@ __device__ inline void start_product(Sum sum, const HalfPair (&left)[4], SharedO
 #define SUMS_6 SUMS_5, GROUP(10), GROUP(11)
 #define SUMS_7 SUMS_6, GROUP(12), GROUP(13)
 #define SUMS_8 SUMS_7, GROUP(14), GROUP(15)
-#define PRODUCT(tiles, shape, operands)                                                  \
-  if constexpr (TILES == tiles) {                                                        \
-    asm volatile("wgmma.mma_async.sync.aligned." shape ".f32.f16.f16 {" NAMES_##tiles    \
-                 "}, " operands ";"                                                      \
-                 : SUMS_##tiles                                                          \
+#define PRODUCT(tiles, shape, operands)                                                     \
+  if constexpr (TILES == tiles) {                                                           \
+    asm volatile("wgmma.mma_async.sync.aligned." shape ".f32.f16.f16 {" NAMES_##tiles       \
+                 "}, " operands ";"                                                         \
+                 : SUMS_##tiles                                                             \
                  : "r"(left[0]), "r"(left[1]), "r"(left[2]), "r"(left[3]), "l"(descriptor), \
-                   "n"(int{TRANSPOSED}));                                                \
+                   "n"(int{TRANSPOSED}));                                                   \
   }
   static_assert(1 <= TILES && TILES <= 8);
   PRODUCT(1, "m64n16k16", "{%8, %9, %10, %11}, %12, 1, 1, 1, %13")

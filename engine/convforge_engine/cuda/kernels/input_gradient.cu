@@ -10,7 +10,8 @@
 #include <gate.cuh>
 
 __device__ inline HalfPair to_norm_output(HalfPair gradient, HalfPair raw, int staged_group) {
-  const ChannelNorm* norms = reinterpret_cast<ChannelNorm*>(shared_memory + Staged::constants_start);
+  const ChannelNorm* norms =
+      reinterpret_cast<ChannelNorm*>(shared_memory + Staged::constants_start);
   float values[2];
 #pragma unroll
   for (int i = 0; i < 2; ++i) {
@@ -25,14 +26,17 @@ extern "C" __global__ void __launch_bounds__(Block::threads, Block::sharing)
     input_gradient(const Vector* output_gradient, const Places* places, const Vector* weights,
                    const HalfPair* source, const HalfPair* bypass, const Vector* norms,
                    HalfPair* gradient, Moments* moments, Sums* parts, unsigned* arrivals) {
-  const Operands operands = {output_gradient, places, weights, norms, moments, parts, arrivals, {source, bypass}};
-  convolve(operands, gradient, [&](const Window& window, const Destination& to, Beside beside, HalfPair* results) {
+  const Operands operands = {output_gradient, places, weights,  norms,
+                             moments,         parts,  arrivals, {source, bypass}};
+  convolve(operands, gradient,
+           [&](const Window& window, const Destination& to, Beside beside, HalfPair* results) {
 #pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      HalfPair pair = by_pixel(scaled_gradient(window[0], half));
-      if constexpr (Output::reads_second) pair = add_pairs(pair, beside.second[half]);
-      results[half] = Output::measured ? to_norm_output(pair, beside.first[half], to.staged_group + half)
-                                       : gated(pair, beside.first[half]);
-    }
-  });
+             for (int half = 0; half < 2; ++half) {
+               HalfPair pair = by_pixel(scaled_gradient(window[0], half));
+               if constexpr (Output::reads_second) pair = add_pairs(pair, beside.second[half]);
+               results[half] = Output::measured ? to_norm_output(pair, beside.first[half],
+                                                                 to.staged_group + half)
+                                                : gated(pair, beside.first[half]);
+             }
+           });
 }

@@ -45,7 +45,7 @@ class PlaneReader {
 
  private:
   static constexpr int RUN = Planes::turns * Block::threads;
-  static constexpr int ROUNDS = divide_up(PIXELS, RUN * Planes::workers);
+  static constexpr int ROUNDS = divide_up(PIXELS, RUN* Planes::workers);
 
   __device__ unsigned pixel(int round, int turn) const {
     const int run = (Planes::backward ? ROUNDS - 1 - round : round) * Planes::workers + worker;

@@ -51,10 +51,14 @@ __device__ inline Changes augmentation(const Recipe& recipe, const Step& step, u
   const unsigned bits = draw(draw(step.noise_key, 0), slot);
   const int rows = (bits & 0xffff) % (2 * recipe.shift + 1);
   const int columns = (bits >> 16) % (2 * recipe.shift + 1);
-  return {rows - recipe.shift, columns - recipe.shift,
+  return {rows - recipe.shift,
+          columns - recipe.shift,
           recipe.flip && (draw(0, index) ^ step.flip_turn) % 2 == 1,
           1.f + recipe.contrast * (2.f * uniform(bits, 0) - 1.f),
-          recipe.brightness * (2.f * uniform(bits, 1) - 1.f), uniform(bits, 2), uniform(bits, 3), recipe.cutout};
+          recipe.brightness * (2.f * uniform(bits, 1) - 1.f),
+          uniform(bits, 2),
+          uniform(bits, 3),
+          recipe.cutout};
 }
 
 __device__ inline unsigned dropout_key(unsigned noise_key, int layer_index) {

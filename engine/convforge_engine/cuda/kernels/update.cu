@@ -101,7 +101,8 @@ extern "C" __global__ void __launch_bounds__(Block::threads)
       adamw(values[i], first.values[i], second.values[i], gradient, recipe, step);
     }
   }
-  if (!muon) weights[index] = {to_half_pair(values[0], values[1]), to_half_pair(values[2], values[3])};
+  if (!muon)
+    weights[index] = {to_half_pair(values[0], values[1]), to_half_pair(values[2], values[3])};
   (muon ? directions : parameters)[index] = parameter;
   first_moments[index] = first;
   if (!muon && !Optimizer::sgd) second_moments[index] = second;

@@ -45,7 +45,8 @@ __device__ inline void multiply_column(
       if (out_row < 0 || out_row >= Cells::height) continue;
 #pragma unroll
       for (int tile = 0; tile < Warp::channel_tiles; ++tile) {
-        multiply_add(sums_at(sums, tile, cell_tile, out_row, column), filter[filter_row][tile], inputs);
+        multiply_add(sums_at(sums, tile, cell_tile, out_row, column), filter[filter_row][tile],
+                     inputs);
       }
     }
   }
@@ -95,7 +96,8 @@ __device__ inline void finish_tile(Window (&sums)[UNITS], WarpRole role, int til
       if (!last_to_arrive<Depth::blocks>(window, role.block_rank, parts, operands.arrivals + unit))
         return;
     }
-    storer.store(window, turn * Warps::depth + role.rank, destinations[turn], Beside::at(operands, destinations[turn]));
+    storer.store(window, turn * Warps::depth + role.rank, destinations[turn],
+                 Beside::at(operands, destinations[turn]));
   });
 }
 

@@ -95,7 +95,8 @@ __device__ inline void load_tiles(Pipeline<Ring>& pipeline, const Operands& oper
 // as the registers allow, and for the first of them before the products.
 class Outputs {
  public:
-  __device__ Outputs(const WarpRole& role, int tile, const Operands& operands) : operands(operands) {
+  __device__ Outputs(const WarpRole& role, int tile, const Operands& operands)
+      : operands(operands) {
 #pragma unroll
     for (int i = 0; i < Warp::cell_tiles; ++i) {
       cells[i] = OwnCell(role, tile, i);

@@ -116,7 +116,8 @@ class WeightGradient {
         const auto sum = [&](int group, int value) -> float& {
           return totals[at.pair][filter_row][group].values[value];
         };
-        const Vector* first = Own::gradients_at(stage) + first_cell + pixel_offset(out_row, at.column);
+        const Vector* first =
+            Own::gradients_at(stage) + first_cell + pixel_offset(out_row, at.column);
         const SharedOperand gradients = {first, 8, column_offset<GradientPatch>(0, 1)};
         start_product<Warp::filter_tiles, true>(sum, channels, gradients);
       }
@@ -129,12 +130,13 @@ class WeightGradient {
   }
 
   __device__ void add_biases(Sums& biases, const Vector* cells) const {
-    const Vector* own = cells + lane / 16 * 8 + lane % 8 +
-                        column_offset<GradientPatch>(0, 2 * warp + lane / 8 % 2);
+    const Vector* own =
+        cells + lane / 16 * 8 + lane % 8 + column_offset<GradientPatch>(0, 2 * warp + lane / 8 % 2);
 #pragma unroll
     for (int pixel = 0; pixel < Cells::height * Cells::width; ++pixel) {
       HalfPair gradients[4];
-      load_matrices<true>(gradients, own + pixel_offset(pixel / Cells::width, pixel % Cells::width));
+      load_matrices<true>(gradients,
+                          own + pixel_offset(pixel / Cells::width, pixel % Cells::width));
       add_to_biases(biases, gradients);
     }
   }
@@ -150,7 +152,8 @@ class WeightGradient {
       for (int half = 0; half < 2; ++half) {
         const unsigned item = warp * Warp::items + 2 * pair + half;
         if (!block.has_filters(i % GROUPS) || !block.has_item(item)) continue;
-        float* own = block.matrix(partials, i % GROUPS, filter_row, item) + lane % 4 * 16 + lane / 4;
+        float* own =
+            block.matrix(partials, i % GROUPS, filter_row, item) + lane % 4 * 16 + lane / 4;
         own[0] = sums.values[2 * half];
         own[8] = sums.values[2 * half + 1];
       }
