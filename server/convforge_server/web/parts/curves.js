@@ -111,7 +111,7 @@ function plot(metric, jobs, epochs, cursor, width) {
   const values = series.flat();
   if (!values.length) return h("p.muted", "No epoch has finished.");
   const [right, bottom] = [width - MARGIN.right, HEIGHT - MARGIN.bottom];
-  const [across, up] = [whole(epochs, Math.max(width / 70, 2)), verticalScale(metric, values)];
+  const [across, up] = [whole(epochs, Math.max(width / 60, 2)), verticalScale(metric, values)];
   const x = (epoch) => (MARGIN.left + across.at(epoch) * (right - MARGIN.left)).toFixed(1);
   const y = (value) => (bottom - up.at(value) * (bottom - MARGIN.top)).toFixed(1);
   const dot = (value, index) =>

@@ -12,11 +12,13 @@ export function labelled(label, control, hint) {
   return h(".field", h("label", { for: control.id }, label), control, about);
 }
 
-/** Each option is a value and its label. */
+/** Each option is a value and its label. One that is `chosen` but unknown, such as a dataset that
+ * has gone, stays for the server to refuse, so that no other takes its place. */
 export function select(name, options, chosen) {
   const option = ([value, label]) =>
     h("option", { value: String(value), selected: String(value) === String(chosen ?? "") }, label);
-  return h("select", { name }, options.map(option));
+  const known = chosen == null || options.some(([value]) => String(value) === String(chosen));
+  return h("select", { name }, options.map(option), !known && option([chosen, chosen]));
 }
 
 /** Like the server's own refusal of a field. */

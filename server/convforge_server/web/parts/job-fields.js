@@ -30,7 +30,7 @@ export async function jobFields(query, signal, { prefix = "", without = [], both
   const shown = (field) =>
     labelled(words(field.name), inputs.get(field), field.description?.replaceAll("`", ""));
 
-  const dataset = select(`${prefix}dataset`, datasetOptions(datasets, given), given.dataset);
+  const dataset = select(`${prefix}dataset`, datasetOptions(datasets), given.dataset);
   const device = select(`${prefix}type`, deviceOptions(workers, both), given.type);
   const model = modelControls(presets, prefix, given.model, (recipe) => {
     for (const [{ name, type }, input] of inputs) {
@@ -88,16 +88,12 @@ function control({ name, choices, type }, prefix, value) {
   return select(prefix + name, [["", "auto"], ...options], value);
 }
 
-/** A copied job's dataset may have gone. It stays chosen, so that no other takes its place. */
-function datasetOptions(datasets, { dataset: wanted }) {
+function datasetOptions(datasets) {
   const ready = datasets.filter(({ status }) => status === "ready");
   const about = (each) => `${each.name} (${counted(each.examples, "image")}, ${imageShape(each)})`;
-  const options = ready
+  return ready
     .toSorted((one, other) => rank(one) - rank(other))
     .map((each) => [each.id, about(each)]);
-  return wanted && !ready.some(({ id }) => id === wanted)
-    ? [[wanted, wanted], ...options]
-    : options;
 }
 
 /** Uploads come first, newest first; then the built-in datasets, smallest first. */
