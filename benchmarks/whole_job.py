@@ -17,11 +17,23 @@ from typing import Any
 from convforge_client import Client, ConvforgeError, Progress, Result, StatusChange, local_server
 
 # No preset has these shapes, so none of their kernels is in the cache.
-UNSEEN = [
-    {"type": "conv", "filters": 28, "kernel": 3, "padding": "same", "pool": 2},
-    {"type": "conv", "filters": 44, "kernel": 4, "padding": "valid", "pool": 2},
-    {"type": "dense", "units": 180},
-]
+UNSEEN: dict[str, dict[str, Any]] = {
+    "small": {
+        "model": [
+            {"type": "conv", "filters": 28, "kernel": 3, "padding": "same", "pool": 2},
+            {"type": "conv", "filters": 44, "kernel": 4, "padding": "valid", "pool": 2},
+            {"type": "dense", "units": 180},
+        ],
+        "batch_size": 96,
+    },
+    "deep": {
+        "model": [
+            {"type": "conv", "filters": filters, "pool": pool, "norm": True}
+            for filters, pool in ((40, 1), (56, 2), (88, 1), (120, 2), (150, 1), (200, 2))
+        ],
+        "batch_size": 200,
+    },
+}
 READY_TIMEOUT_SECONDS = 60
 
 
@@ -56,13 +68,14 @@ class Bench:
         )
         return run
 
-    def seconds_until_training(self) -> float:
-        """From POST to the first progress event, for the unseen network."""
-        began = time.perf_counter()
-        job = self.client.train("mnist", type=self.type, model=UNSEEN, epochs=1, batch_size=96)
-        seconds = [time.perf_counter() - began for e in job.events() if isinstance(e, Progress)]
-        job.wait()
-        return seconds[0]
+    def print_starts(self, when: str) -> None:
+        """From POST to the first progress event, for each unseen network."""
+        for name, fields in UNSEEN.items():
+            began = time.perf_counter()
+            job = self.client.train("mnist", type=self.type, epochs=1, **fields)
+            times = [time.perf_counter() - began for e in job.events() if isinstance(e, Progress)]
+            job.wait()
+            print(f"{when}, the {name} network starts training after {_ms(times[0])}")
 
 
 def main() -> None:
@@ -82,11 +95,9 @@ def main() -> None:
                 _sprint(bench, options.sprint_seeds)
             if options.no_restart:
                 return
-            print(
-                f"\nAn unseen network starts training after {_ms(bench.seconds_until_training())}"
-            )
+            bench.print_starts("Never seen before")
         with ready_server(folder, options.type) as bench:
-            print(f"After the restart, it starts after {_ms(bench.seconds_until_training())}")
+            bench.print_starts("After a restart")
 
 
 def _paper(bench: Bench, epochs: int, seeds: int) -> None:

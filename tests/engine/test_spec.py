@@ -145,7 +145,7 @@ def test_a_small_dataset_gets_smaller_batches_and_more_epochs(model):
         ((194, 6), {"keep_best": False}, ("balanced", False, None, 9)),
         ((194, 6), {"model": "paper"}, ("balanced", False, None, 0)),
         ((100, 100), {"patience": 3, "augment": {"flip": True}}, ("none", True, 3, 9)),
-        ((100_000, 100_000), {}, ("none", True, 12, 9)),
+        ((100_000, 100_000), {}, ("none", True, 18, 9)),
     ],
 )
 def test_the_recipe_guards_against_what_the_dataset_risks(counts, asked, expected):

@@ -1,12 +1,16 @@
 """Keeps tilings and compiled kernels in memory and, given a folder, between processes."""
 
 import hashlib
-from collections.abc import Callable
-from functools import cache, lru_cache
+import threading
+from collections.abc import Callable, Hashable
+from functools import cache, lru_cache, partial
 from pathlib import Path
+from typing import TypeVar, cast
+
+T = TypeVar("T")
 
 SOURCE_FOLDER = Path(__file__).parent
-KEPT_IN_MEMORY = 512
+KEPT_IN_MEMORY = 1024
 KEPT_ON_DISK = 5000
 
 
@@ -17,10 +21,16 @@ def _build_digest() -> bytes:
     return hashlib.sha256(b"".join(path.read_bytes() for path in sorted(paths))).digest()
 
 
+class _Slot:
+    def __init__(self) -> None:
+        self.lock = threading.Lock()
+        self.value: object = None
+
+
 class Cache:
     def __init__(self, folder: Path | None = None) -> None:
         self._folder = folder
-        self._slot: Callable[[str], list[bytes]] = lru_cache(KEPT_IN_MEMORY)(lambda _: [])
+        self._slot: Callable[[Hashable], _Slot] = lru_cache(KEPT_IN_MEMORY)(lambda _: _Slot())
         if folder:
             folder.mkdir(parents=True, exist_ok=True)
             entries = sorted(folder.glob("*.entry"), key=lambda path: path.stat().st_mtime)
@@ -28,10 +38,17 @@ class Cache:
                 path.unlink(missing_ok=True)
 
     def get(self, key: str, make: Callable[[], bytes]) -> bytes:
+        return self.in_memory(
+            key, partial(self._stored, self._folder, key, make) if self._folder else make
+        )
+
+    def in_memory(self, key: Hashable, make: Callable[[], T]) -> T:
+        """Threads that ask for the same thing wait for the first of them to make it."""
         slot = self._slot(key)
-        if not slot:
-            slot.append(self._stored(self._folder, key, make) if self._folder else make())
-        return slot[0]
+        with slot.lock:
+            if slot.value is None:
+                slot.value = make()
+            return cast(T, slot.value)
 
     @staticmethod
     def _stored(folder: Path, key: str, make: Callable[[], bytes]) -> bytes:

@@ -1,6 +1,7 @@
 """A GPU, driven through CuPy. CuPy has no overlapped launch, so the driver's own is used."""
 
 import array as packed
+import threading
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
@@ -53,6 +54,7 @@ class Gpu:
         self.residents: dict[int, cupy.cuda.Memory] = {}  # by the id of the host's array
         compilers = ThreadPoolExecutor(thread_name_prefix="compiler")
         self.function = partial(compilers.submit, lru_cache(KEPT_KERNELS)(self._load))
+        self.uploading = threading.Lock()  # jobs that start together share one copy
         with _cuda_errors(), cupy.cuda.Device(index):
             _, total = runtime.memGetInfo()  # creates the context now, not in the first job
             self._pool = runtime.deviceGetDefaultMemPool(index)
@@ -146,12 +148,13 @@ class GpuJob:
 
     def resident(self, array: np.ndarray) -> int:
         residents = self._gpu.residents
-        if (memory := residents.get(id(array))) is None:
-            memory = self._with_room(lambda: cupy.cuda.Memory(array.nbytes))
-            self.upload(memory.ptr, array)
-            self._stream.synchronize()
-            residents[id(array)] = memory
-            weakref.finalize(array, residents.pop, id(array), None).atexit = False
+        with self._gpu.uploading:
+            if (memory := residents.get(id(array))) is None:
+                memory = self._with_room(lambda: cupy.cuda.Memory(array.nbytes))
+                self.upload(memory.ptr, array)
+                self._stream.synchronize()
+                residents[id(array)] = memory
+                weakref.finalize(array, residents.pop, id(array), None).atexit = False
         self._datasets.append(memory)
         return int(memory.ptr)
 

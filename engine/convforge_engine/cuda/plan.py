@@ -18,6 +18,16 @@ MOMENTS_BYTES = 64
 NORM_BYTES = 8 * 16  # a group's `ChannelNorm`s
 
 
+Prepare = Callable[[Kernel], object]
+
+
+def prepared(launches: Iterable[Launch], prepare: Prepare) -> Iterator[Launch]:
+    """Lets each kernel compile while the next is planned."""
+    for launch in launches:
+        prepare(launch.kernel)
+        yield launch
+
+
 class Plan:
     """The launches of a step. Its `gather` makes the batches of the next `gathered` steps, in the
     other of two buffers, and is left out of the steps in between.
@@ -32,9 +42,9 @@ class Plan:
         network: Network,
         images: int,
         views: Views | None,
-        prepare: Callable[[Kernel], object],
+        prepare: Prepare,
     ) -> None:
-        """With no views, it trains. `prepare` sees each kernel as soon as it is known."""
+        """With no views, it trains."""
         self.operations = operations
         self.network = network
         self.layout = ParameterLayout(network)
@@ -51,17 +61,11 @@ class Plan:
         for parity in "01":
             self.buffers[f"batch{parity}"] = self.gathered * self.batch_bytes
             self.buffers[f"labels{parity}"] = self.gathered * LABEL_BYTES * images
-        self._prepare = prepare
         kernel = operations.gather(network, self.convolutions[0], views)
         sources = "step", "recipe", "channels", "split_size", "images", "image_labels"
         self.gather = Launch.of("gather", kernel, *sources, "class_weights", "batch", "labels")
         self.step: list[Launch] = []
         prepare(kernel)
-
-    def _prepared(self, launches: Iterable[Launch]) -> Iterator[Launch]:
-        for launch in launches:
-            self._prepare(launch.kernel)
-            yield launch
 
     def _map(self, kind: str, index: int, bytes_per_vector: int = VECTOR_BYTES) -> str:
         name = f"{kind}{index}"
@@ -164,9 +168,9 @@ class EvaluationPlan(Plan):
         network: Network,
         images: int,
         views: Views,
-        prepare: Callable[[Kernel], object] = id,
+        prepare: Prepare = id,
     ) -> None:
         """Each view of an image counts among the `images`."""
         super().__init__(operations, network, images, views, prepare)
-        self.step = list(self._prepared(self._forward_pass()))
+        self.step = list(prepared(self._forward_pass(), prepare))
         self.step.insert(1, self.gather)  # not last: the first layer reads its input early

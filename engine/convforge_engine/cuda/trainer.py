@@ -35,15 +35,9 @@ class Trainer:
         self._runtime = runtime
         self._dataset = dataset
         self._views = spec.test_augment
-        operations = Operations(tiler)
-        plan = TrainingPlan(operations, network, spec.batch_size, spec.optimizer, runtime.prepare)
-        self.layout = layout = plan.layout
         scored = len(dataset.splits[dataset.scored_split])
-        batch_size = evaluation_batch(network, scored, len(self._views.changes))
-        self._evaluation_plans = {
-            views: EvaluationPlan(operations, network, batch_size, views, runtime.prepare)
-            for views in dict.fromkeys([Views(), self._views])
-        }
+        plan, self._evaluation_plans = _plans(tiler, runtime, network, spec, scored)
+        self.layout = layout = plan.layout
 
         mean, deviation = dataset.normalisation
         self._shared = {
@@ -116,6 +110,24 @@ class Trainer:
         address = self._runtime.allocate(array.nbytes)
         self._runtime.upload(address, array)
         return address
+
+
+def _plans(
+    tiler: Tiler, runtime: Runtime, network: Network, spec: TrainingSpec, scored: int
+) -> tuple[TrainingPlan, dict[Views, EvaluationPlan]]:
+    """Kept for the next job, which often differs only in its seed or rate."""
+    operations, optimizer, all_views = Operations(tiler), spec.optimizer, spec.test_augment
+    images = evaluation_batch(network, scored, len(all_views.changes))
+
+    def make() -> tuple[TrainingPlan, dict[Views, EvaluationPlan]]:
+        training = TrainingPlan(operations, network, spec.batch_size, optimizer, runtime.prepare)
+        return training, {
+            views: EvaluationPlan(operations, network, images, views, runtime.prepare)
+            for views in dict.fromkeys([Views(), all_views])
+        }
+
+    rule = optimizer.name, optimizer.adamw_share, optimizer.bias_share
+    return tiler.cache.in_memory((tiler, network, spec.batch_size, rule, images, all_views), make)
 
 
 def _recipe(spec: TrainingSpec) -> np.ndarray:

@@ -1,11 +1,11 @@
 """The launches of one training step."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 from convforge_engine.cuda.kernel import Kernel, Launch, Pointer
 from convforge_engine.cuda.muon import Muon
 from convforge_engine.cuda.operations import Operations, is_activated_apart
-from convforge_engine.cuda.plan import Plan
+from convforge_engine.cuda.plan import Plan, Prepare, prepared
 from convforge_engine.cuda.tiles import GradientTiling
 from convforge_engine.cuda.updates import Segment, update_tasks
 from convforge_engine.network import Network
@@ -21,25 +21,19 @@ class TrainingPlan(Plan):
         network: Network,
         images: int,
         optimizer: Optimizer,
-        prepare: Callable[[Kernel], object] = id,
+        prepare: Prepare = id,
     ) -> None:
         super().__init__(operations, network, images, None, prepare)
-        self.optimizer = optimizer
+        self._optimizer = optimizer  # only its name and shares count
         self.segments: list[Segment] = []
         self.buffers["partials"] = 0
-        trained = {index: self.convolutions[index] for index in self._trained}
-        launches = operations.tiler.for_weight_gradients(trained)
-        # Planned first, since they take longest to compile.
-        weight_gradients = list(
-            self._prepared(
-                self._weight_gradients(each, leads=each is launches[0]) for each in launches
-            )
-        )
-        self.step += self._prepared(self._forward_pass())
-        self.step += self._prepared(
-            self._backward_pass(classified=self.step[-1].label == "classify")
-        )
-        self.step += [self.gather, *weight_gradients, *self._prepared(self._update())]
+        # Planned in this order because the first take longest to compile.
+        kernel = operations.classify(network, self.convolutions[-1], training=True)
+        backward = list(prepared(self._backward_pass(classified=kernel is not None), prepare))
+        weight_gradients = list(prepared(self._all_weight_gradients(), prepare))
+        forward = prepared(self._forward_pass(), prepare)
+        self.step = [*forward, *backward, self.gather, *weight_gradients]
+        self.step += prepared(self._update(), prepare)
 
     @property
     def _trained(self) -> range:
@@ -91,9 +85,9 @@ class TrainingPlan(Plan):
         channels = 8 * self.convolutions[index].output.groups
         gradients, biases = self._reserve_partials(2 * channels), self.layout.biases_start(index)
         first = gradients.offset // 4
-        self._add_segment(Segment(biases, channels, first), self.optimizer.bias_share)
+        self._add_segment(Segment(biases, channels, first), self._optimizer.bias_share)
         scales = Segment(biases + channels, channels, first + channels)
-        self._add_segment(scales, self.optimizer.adamw_share)
+        self._add_segment(scales, self._optimizer.adamw_share)
         return gradients
 
     def _input_gradient(self, index: int) -> Launch:
@@ -114,6 +108,11 @@ class TrainingPlan(Plan):
         label, scratch = f"{layers[index].name} input gradient", self._team_buffers(kernel)
         return Launch.of(label, kernel, *inputs, *beside, *outputs, *scratch)
 
+    def _all_weight_gradients(self) -> Iterator[Launch]:
+        trained = {index: self.convolutions[index] for index in self._trained}
+        for number, tilings in enumerate(self.operations.tiler.for_weight_gradients(trained)):
+            yield self._weight_gradients(tilings, leads=number == 0)
+
     def _weight_gradients(self, tilings: dict[int, GradientTiling], leads: bool) -> Launch:
         # Blocks start in order, so those that have to take turns in their share go last.
         order = sorted(tilings, key=lambda i: tilings[i].slices > tilings[i].target.multiprocessors)
@@ -132,12 +131,12 @@ class TrainingPlan(Plan):
             own = Segment(
                 self.layout.starts[index], weights, first, size, workers, convolution.normed
             )
-            self._add_segment(own, 1.0 if own.muon else self.optimizer.adamw_share)
+            self._add_segment(own, 1.0 if own.muon else self._optimizer.adamw_share)
             if convolution.biased:
                 biases = Segment(
                     own.first + weights, size - weights, first + weights, size, workers
                 )
-                self._add_segment(biases, self.optimizer.bias_share)
+                self._add_segment(biases, self._optimizer.bias_share)
         kernel = self.operations.weight_gradients([tilings[index] for index in order], leads)
         return Launch.of(f"weight gradients {order}", kernel, *arguments)
 
@@ -146,11 +145,11 @@ class TrainingPlan(Plan):
         return Pointer("partials", self.buffers["partials"] - 4 * floats)
 
     def _add_segment(self, segment: Segment, share_beside_muon: float) -> None:
-        share = share_beside_muon if self.optimizer.name == "muon" else 1.0
+        share = share_beside_muon if self._optimizer.name == "muon" else 1.0
         self.segments.append(segment._replace(rate_share=share))
 
     def _update(self) -> Iterator[Launch]:
-        target, name = self.operations.target, self.optimizer.name
+        target, name = self.operations.target, self._optimizer.name
         self.tables["tasks"] = update_tasks(self.segments, target.multiprocessors)
         kernel = self.operations.update(len(self.tables["tasks"]), name)
         state = "parameters", "first_moment", "second_moment", "weights"

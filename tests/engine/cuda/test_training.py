@@ -1,6 +1,7 @@
 """Whole jobs on the GPU back end, against the CPU's."""
 
 import gc
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -8,8 +9,10 @@ import pytest
 from convforge_engine.cpu.device import Cpu
 from convforge_engine.data.dataset import Shape
 from convforge_engine.errors import DivergedError, OutOfMemoryError
+from convforge_engine.presets import PRESETS
 from convforge_engine.spec import Conv, Dense, Optimizer, TrainingSpec
 from convforge_engine.training import train
+from tests.engine.cuda.test_kernels import fixed_case
 from tests.engine.random_networks import random_case, random_dataset
 
 DIGITS = random_dataset(Shape(28, 28, 1), 10, 9001, 5003)
@@ -50,9 +53,12 @@ def test_a_seed_repeats_exactly_and_learns(gpu):
     assert other.weights_sha256 != results[0].weights_sha256
 
 
-@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("seed", [*range(6), "cifar", "resnet9"])
 def test_overlapping_kernels_and_resuming_change_nothing(gpu, monkeypatch, seed):
-    case = random_case(seed, largest_side=36, most_filters=70, largest_batch=300, rich=seed > 2)
+    if seed in PRESETS:
+        case = fixed_case(PRESETS[seed].blocks, (32, 32, 3), 10, 300)
+    else:
+        case = random_case(seed, largest_side=36, most_filters=70, largest_batch=300, rich=seed > 2)
     case = case.with_spec(epochs=200)
     state, steps = case.state(), case.steps(200)
     with gpu.open(case.network, case.spec, case.dataset) as backend:
@@ -72,6 +78,14 @@ def test_overlapping_kernels_and_resuming_change_nothing(gpu, monkeypatch, seed)
     assert np.isfinite(state.parameters).all()
 
 
+def test_jobs_side_by_side_end_as_they_would_alone(gpu):
+    specs = [TrainingSpec(model=model, epochs=2, seed=1) for model in ("paper", "lenet", "cifar")]
+    alone = [result_of(spec, gpu).weights_sha256 for spec in specs]
+    with ThreadPoolExecutor(4) as pool:
+        together = list(pool.map(lambda spec: result_of(spec, gpu).weights_sha256, 2 * specs))
+    assert together == 2 * alone
+
+
 def test_a_diverged_job_fails_and_the_next_runs(gpu):
     spec = TrainingSpec(model="paper", epochs=1, seed=0)
     wild = spec.model_copy(update={"optimizer": Optimizer(name="sgd", learning_rate=1e4)})
@@ -83,7 +97,7 @@ def test_a_diverged_job_fails_and_the_next_runs(gpu):
 def test_a_job_too_large_for_the_gpu_fails_and_the_next_runs(gpu):
     blocks = [Conv(filters=128, kernel=1, pool=1)] * 30 + [Conv(filters=8, pool=3), Dense(units=8)]
     huge = TrainingSpec(model=blocks, batch_size=8192, epochs=1)
-    with pytest.raises(OutOfMemoryError, match="batch_size"):
+    with pytest.raises(OutOfMemoryError, match="would fit with a batch_size of"):
         result_of(huge, gpu, random_dataset(Shape(32, 32, 1), 2, 10, 10))
     assert result_of(TrainingSpec(model="paper", epochs=1), gpu).accuracy > 0.9
 
