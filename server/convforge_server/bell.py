@@ -5,6 +5,7 @@ A ring is only a hint to read the database: it may be lost, so every listener al
 
 import errno
 import os
+import select
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
@@ -26,6 +27,10 @@ class Listener:
 
     def take(self) -> set[str]:
         """The messages so far. Waits if there is none."""
+        # NVRTC leaves signals set to restart a read, which would keep SIGTERM from its handler.
+        readable = select.poll()
+        readable.register(self, select.POLLIN)
+        readable.poll()
         return set(os.read(self._descriptor, PIPE_BYTES).decode().split())
 
 

@@ -189,7 +189,7 @@ class GpuJob:
     def stopwatch(self, work: Callable[[], None]) -> Callable[[], float]:
         start = self._stream.record(cupy.cuda.Event())
         work()
-        stop = self._stream.record(cupy.cuda.Event())
+        stop = self._stream.record(cupy.cuda.Event(block=True))  # or waiting would spin
 
         def read() -> float:
             stop.synchronize()
