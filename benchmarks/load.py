@@ -39,7 +39,7 @@ def main() -> None:
     parser.add_argument("--stored", type=int, default=100_000)
     parser.add_argument("--queued", type=int, default=10_000)
     parser.add_argument("--streams", type=int, default=500)
-    parser.add_argument("--submitters", type=int, default=8, help="Connections that submit.")
+    parser.add_argument("--submitters", type=int, default=16, help="Connections that submit.")
     parser.add_argument("--seconds", type=float, default=10, help="Of each timed part.")
     options = parser.parse_args()
     with ExitStack() as stack:

@@ -2,6 +2,7 @@
 
 import ctypes
 import hashlib
+import shutil
 import subprocess
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -24,6 +25,8 @@ class EmulatedGpu:
 
     def __init__(self, target, folder):
         self.target, self.folder, self.cache = target, folder, Cache()
+        header = shutil.copy(INCLUDES[0] / "libraries.h", folder)
+        subprocess.run(["g++", *FLAGS.split(), "-c", "-xc++-header", header], check=True)
 
     @contextmanager
     def open(self, network, spec, dataset):
@@ -47,6 +50,7 @@ class EmulatedJob:
         library = self.folder / f"{hashlib.sha256(kernel.source.encode()).hexdigest()}.so"
         if not library.exists():
             includes = [f"-I{folder}" for folder in INCLUDES]
+            includes += ["-include", self.folder / "libraries.h"]
             command = ["g++", *FLAGS.split(), *includes, "-xc++", "-", "-o", library]
             subprocess.run(command, input=kernel.source + launch, text=True, check=True)
         self.launchers[kernel.source] = LAUNCH(

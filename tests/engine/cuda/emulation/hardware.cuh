@@ -3,16 +3,6 @@
 // Each thread is a coroutine. A warp runs alone from one barrier to the next, and shared memory
 // and unfinished copies read as NaN, so a missing barrier or wait spoils the result.
 #pragma once
-#include <setjmp.h>
-#include <ucontext.h>
-
-#include <algorithm>
-#include <bit>
-#include <cassert>
-#include <cmath>
-#include <cstring>
-#include <utility>
-#include <vector>
 
 #define __device__
 #define __forceinline__ inline
