@@ -103,7 +103,7 @@ class Changes(NamedTuple):
     lifts: NDArray[np.float32]
     hole_rows: NDArray[np.float32]
     hole_columns: NDArray[np.float32]
-    hole_side: int
+    hole_sides: NDArray[np.int32]
 
 
 def augmentation(augment: Augment, step: np.void, slots: ArrayLike, indexes: ArrayLike) -> Changes:
@@ -117,7 +117,7 @@ def augmentation(augment: Augment, step: np.void, slots: ArrayLike, indexes: Arr
         augment.brightness * (2 * uniform(bits, 1) - 1),
         uniform(bits, 2),
         uniform(bits, 3),
-        augment.cutout,
+        np.full(bits.shape, augment.cutout, np.int32),
     )
 
 

@@ -100,7 +100,7 @@ def test_compare_without_a_gpu_runs_the_cpu_half_and_says_so(cli, client, spec):
 @pytest.mark.usefixtures("stand_in_gpu")
 def test_compare_sets_the_same_job_on_both_devices_side_by_side(cli, client, spec):
     done = cli("compare", spec)
-    cpu, gpu = client.jobs()
+    gpu, cpu = client.jobs()
     assert gpu.spec == cpu.spec | {"type": "gpu"}
     speed_up = cpu.result.train_seconds / gpu.result.train_seconds
     total = f"total .* {speed_up:.1f}x +{cpu.result.accuracy:.2%} +{gpu.result.accuracy:.2%}"

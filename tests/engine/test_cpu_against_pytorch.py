@@ -86,13 +86,16 @@ class Reference:
             excess = maps.var((0, 2, 3)) - maps.var((0, 2, 3), correction=0)
             self.excesses.append(norm.momentum * excess)
 
-    def inputs(self, image, down, across, mirrored, gain=1, lift=0):
+    def inputs(self, image, down, across, mirrored, gain=1, lift=0, row=0, column=0, side=0):
         (height, width, _), edge = image.shape, max(abs(down), abs(across))
         padded = np.pad(image, [(edge, edge), (edge, edge), (0, 0)], "edge")
         moved = padded[edge + down :, edge + across :][:height, :width]
         mean, deviation = self.case.dataset.normalisation
         pixels = moved[:, ::-1] if mirrored else moved
-        return torch.tensor((pixels - mean) / deviation * gain + lift).double()
+        values = (pixels - mean) / deviation * gain + lift
+        top, left = int(row * height) - side // 2, int(column * width) - side // 2
+        values[max(top, 0) : top + side, max(left, 0) : left + side] = 0
+        return torch.tensor(values).double()
 
     @torch.no_grad()
     def logits(self, images, views):

@@ -74,7 +74,7 @@ def test_a_long_fill_gives_the_same_numbers_as_single_draws():
 
 def test_augmentation_uses_every_shift_and_mirroring_evenly():
     slots, step = np.arange(50_000), {"noise_key": 3, "flip_turn": 0}
-    rows, columns, mirrored, _, _ = augmentation(Augment(shift=2, flip=True), step, slots, slots)
+    rows, columns, mirrored, *_ = augmentation(Augment(shift=2, flip=True), step, slots, slots)
     kinds, counts = np.unique(np.stack([rows, columns, mirrored]), axis=1, return_counts=True)
     assert (kinds.min(), kinds.max()) == (-2, 2)
     assert counts == pytest.approx([1000] * 50, rel=0.15)

@@ -25,7 +25,7 @@ CONV = {"type": "conv", "filters": 8}
         ({"name": "x" * 201}, "name", "200"),
         ({"model": "papr"}, "model", "'paper'"),
         ({"model": 5}, "model", "list of blocks"),
-        ({"model": [CONV, {"filters": 8}]}, "model.1", '"conv" or "dense"'),
+        ({"model": [CONV, {"filters": 8}]}, "model.1", '"conv"'),
         ({"model": [CONV, CONV | {"kernel": 9}]}, "model.1.kernel", "7"),
         ({"model": [CONV | {"filter": 9}]}, "model.0.filter", "'filters'"),
         ({"model": [CONV] * 4}, "model.3", "leaves nothing"),

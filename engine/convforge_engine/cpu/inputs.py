@@ -25,9 +25,10 @@ def augmented(images: Pixels, normalisation: Normalisation, changes: Changes) ->
     if (changes.gains != 1).any() or changes.lifts.any():
         inputs *= changes.gains[:, None, None, None]
         inputs += changes.lifts[:, None, None, None]
-    if side := changes.hole_side:
-        rows = _within(changes.hole_rows, side, images.shape[1])
-        inputs[rows[:, :, None] & _within(changes.hole_columns, side, images.shape[2])[:, None]] = 0
+    if changes.hole_sides.any():
+        rows = _within(changes.hole_rows, changes.hole_sides, images.shape[1])
+        columns = _within(changes.hole_columns, changes.hole_sides, images.shape[2])
+        inputs[rows[:, :, None] & columns[:, None]] = 0
     return inputs
 
 
@@ -35,14 +36,14 @@ def viewed(images: Pixels, normalisation: Normalisation, offset: int, mirrored: 
     """One of the views that `Views.changes` lists."""
     if not (offset or mirrored):
         return normalised(images, normalisation)
-    each = [np.full(len(images), value) for value in (offset, offset, mirrored, 1, 0, 0, 0)]
-    return augmented(images, normalisation, Changes._make([*each, 0]))
+    view = offset, offset, mirrored, 1, 0, 0, 0, 0
+    return augmented(images, normalisation, Changes(*(np.full(len(images), v) for v in view)))
 
 
-def _within(centres: Floats, side: int, length: int) -> NDArray[np.bool_]:
+def _within(centres: Floats, sides: NDArray[np.int32], length: int) -> NDArray[np.bool_]:
     """Which rows or columns each image's hole covers."""
-    distances = np.arange(length) - ((centres * length).astype(np.int32) - side // 2)[:, None]
-    return (distances >= 0) & (distances < side)
+    distances = np.arange(length) - ((centres * length).astype(np.int32) - sides // 2)[:, None]
+    return (distances >= 0) & (distances < sides[:, None])
 
 
 def _moved(images: Pixels, changes: Changes) -> Pixels:
