@@ -14,6 +14,7 @@ from convforge_engine.schedule import Steps
 from convforge_engine.spec import TrainingSpec
 
 ADAM_EPSILON = 1e-8
+MUON_EPSILON = 1e-12
 MUON_ROUNDS = 3
 MUON_COEFFICIENTS = (3.4445, -4.7750, 2.0315)  # of X, A X and A A X, where A is X times X'
 MAX_WEIGHT_RATIO = 100  # between two classes; more would overflow a GPU's 16-bit gradients

@@ -125,6 +125,11 @@ def complete(
     fields |= _choice_of_epoch(spec, dataset, fields.get("epochs", spec.epochs))
     completed = spec.model_validate(spec.model_validate(fields).model_dump())
     network.check_batch_size(completed.batch_size)
+    if len(completed.test_augment.changes) > network.largest_batch:
+        raise InvalidSpecError(
+            "test_augment",
+            "One image's views are too large together. Ask for fewer, or use fewer filters.",
+        )
     if completed.optimizer.name == "muon" and not network.has_norm:
         raise InvalidSpecError(
             "optimizer.name",

@@ -4,14 +4,19 @@ from typing import Literal
 
 import numpy as np
 
-from convforge_engine.backend import ADAM_EPSILON, MUON_COEFFICIENTS, MUON_ROUNDS, State
+from convforge_engine.backend import (
+    ADAM_EPSILON,
+    MUON_COEFFICIENTS,
+    MUON_EPSILON,
+    MUON_ROUNDS,
+    State,
+)
 from convforge_engine.network import Floats
 from convforge_engine.spec import Optimizer
 
 # Added to every gradient. Without it the moments of dead units decay into subnormal numbers, on
 # which many processors are very slow.
 GRADIENT_FLOOR = 1e-18
-MUON_EPSILON = 1e-12
 
 Role = Literal["normed filters", "weights", "biases"]  # a norm's scales count as weights
 

@@ -20,6 +20,7 @@ T = TypeVar("T", bound=Tiling)
 
 MAX_CELL_HEIGHT = 16
 MAX_TILE_PIXELS = 2048
+MAX_WARPGROUP_SUMS = 48
 TEAM_BLOCKS = (1, 2, 3, 4, 6, 8, 11, 16, 21, 32, 41, 64)
 SIZES = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 128, 256)
 
@@ -78,7 +79,9 @@ def _warpgroup_convolution_candidates(
     tiling = replace(blank, cell_width=convolution.output_pool)
     tiling = _vary_warpgroups(_vary_tile_area(tiling, unit=convolution.output_pool))
     tiling = tiling.vary("cell_tiles", (1, 2, 3, 4, 6, 8))
-    tiling = tiling.pick((tiling.cell_tiles * tiling.cell_width % 2 == 0) & (tiling.sums <= 48))
+    tiling = tiling.pick(
+        (tiling.cell_tiles * tiling.cell_width % 2 == 0) & (tiling.sums <= MAX_WARPGROUP_SUMS)
+    )
     room = 8 * tiling.cell_tiles * tiling.warps
     images = np.minimum(room // tiling.cells.count, convolution.output.images)
     tiling = replace(tiling, tile_images=images).pick(images > 0)
@@ -94,14 +97,10 @@ def _warpgroup_gradient_candidates(blank: WarpgroupGradientTiling) -> WarpgroupG
     tiling = _vary_warpgroups(_vary_tile_area(tiling, unit=1)).vary("warp_items", (2, 4, 6, 8))
     most = tiling.warps * tiling.warp_items // convolution.filter_width
     groups = divide_up(convolution.input.groups, divide_up(convolution.input.groups, most))
-    tiling = replace(tiling, groups=groups).pick(tiling.sums <= 48)
-    tiling = tiling.vary("tile_images", (1, 2, 3, 4, 6, 8))  # for now, the cells in 16s
-    images = np.clip(
-        16 * tiling.tile_images // (tiling.tile_rows * tiling.tile_columns),
-        1,
-        convolution.output.images,
-    )
-    tiling = replace(tiling, tile_images=images)
+    tiling = replace(tiling, groups=groups).pick(tiling.sums <= MAX_WARPGROUP_SUMS)
+    tiling = tiling.vary("tile_images", (1, 2, 3, 4, 6, 8))  # first as products of 16 cells
+    images = 16 * tiling.tile_images // (tiling.tile_rows * tiling.tile_columns)
+    tiling = replace(tiling, tile_images=np.clip(images, 1, convolution.output.images))
     return _vary_grid(tiling.pick(tiling.cells.aligned(convolution.output_pool)), shares=(1,))
 
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from convforge_engine.backend import MUON_COEFFICIENTS, MUON_ROUNDS
+from convforge_engine.backend import MUON_COEFFICIENTS, MUON_EPSILON, MUON_ROUNDS
 from convforge_engine.cuda.geometry import VECTOR_BYTES, divide_up
 from convforge_engine.cuda.kernel import Block, Kernel, Launch
 from convforge_engine.cuda.layout import ParameterLayout
@@ -13,12 +13,12 @@ from convforge_engine.cuda.target import Target
 from convforge_engine.cuda.tiles import SUMS_VECTORS
 from convforge_engine.network import Network
 
+# Laid out as `Filters` in kernels/muon.cuh.
 FILTERS = np.dtype(
     [(name, np.int32) for name in ("first", "first_gram", "rows", "columns")]
     + [("length", np.float32)]
 )
 SQUARE_PARTS = 32
-LENGTH_EPSILON = 1e-12
 WARPS = 8
 SLABS = 6  # that a warp loads at once
 TILE_ROWS, TILE_COLUMNS = 4, 4  # in matrices
@@ -57,7 +57,7 @@ class Muon:
 
     def _scale(self, measures: bool) -> Launch:
         block = Block(512, SQUARE_PARTS, len(self.layers), shared_bytes=1024)
-        structs = {"Scale": {"measures": measures, "epsilon": LENGTH_EPSILON}}
+        structs = {"Scale": {"measures": measures, "epsilon": MUON_EPSILON}}
         kernel = Kernel.specialise("muon_scale", self._target, block, structs)
         buffers = "muon_layers", "directions", "parameters", "squares", "direction0"
         return Launch.of("muon scale", kernel, *buffers)

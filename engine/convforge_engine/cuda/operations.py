@@ -26,6 +26,8 @@ BAND_PIXELS = 1280
 CLASSIFY_BYTES = 110 * 1024
 CLASSIFY_CLASSES = 128
 GATHER_THREADS = 128
+PICK_BYTES = 48
+NORM_SCRATCH_BYTES = 1024
 PLANE_THREADS = 256
 PLANE_BLOCKS = 2  # on a multiprocessor
 PLANE_LOADS = 8  # that a thread has under way
@@ -72,7 +74,7 @@ class Operations:
             "FoldBox": Box(folded, GATHER_THREADS).constants,
         }
         bands = divide_up(image.height, rows)
-        block = Block(GATHER_THREADS, batch.images, bands, VECTOR_BYTES * (3 + vectors))
+        block = Block(GATHER_THREADS, batch.images, bands, PICK_BYTES + VECTOR_BYTES * vectors)
         return self._kernel("gather", block, structs)
 
     def forward(self, convolution: Convolution, layer: Layer, index: int, training: bool) -> Kernel:
@@ -140,9 +142,8 @@ class Operations:
         warps = min(8, channels // 2)
         vectors = (filters + 1) * channels * 8 + 8 + filters * (2 + 16 * warps)  # its `Shared`
         block = Block(32 * warps, divide_up(images, 8), shared_bytes=VECTOR_BYTES * vectors)
-        if 8 * filters > CLASSIFY_CLASSES or block.shared_bytes > min(
-            self.target.shared_bytes, CLASSIFY_BYTES
-        ):
+        room = min(self.target.shared_bytes, CLASSIFY_BYTES)
+        if 8 * filters > CLASSIFY_CLASSES or block.shared_bytes > room:
             return None
         if block.count_x > 32:  # a few blocks do better to start early, beside the last layer's
             block = block.spread_over(self.target)
@@ -164,23 +165,23 @@ class Operations:
         return self._kernel("softmax", Block(128, divide_up(loss["images"], 4)), {"Loss": loss})
 
     def update(self, tasks: int, optimizer: str) -> Kernel:
-        block = Block(
-            UPDATE_THREADS, tasks, shared_bytes=VECTOR_BYTES * UPDATE_THREADS
-        ).spread_over(self.target)
-        return self._kernel(
-            "update", block, {"Optimizer": {name: optimizer == name for name in ("sgd", "muon")}}
-        )
+        block = Block(UPDATE_THREADS, tasks, shared_bytes=VECTOR_BYTES * UPDATE_THREADS)
+        rule = {name: optimizer == name for name in ("sgd", "muon")}
+        return self._kernel("update", block.spread_over(self.target), {"Optimizer": rule})
 
     def _over_planes(
         self, name: str, output: Map, maps: int, backward: bool, structs: Structs
     ) -> Kernel:
+        """For planes.cuh. A run is one Vector for each thread of a block."""
         runs = divide_up(output.vectors // output.groups, PLANE_THREADS)
         most = max(1, PLANE_BLOCKS * self.target.multiprocessors // output.groups)
         each = divide_up(runs, most)
         turns = divide_up(each, divide_up(each, PLANE_LOADS // maps))
         workers = min(most, divide_up(runs, turns))
         planes = {"workers": workers, "turns": turns, "backward": backward}
-        block = Block(PLANE_THREADS, workers * output.groups, 1, 1024, sharing=PLANE_BLOCKS)
+        block = Block(
+            PLANE_THREADS, workers * output.groups, 1, NORM_SCRATCH_BYTES, sharing=PLANE_BLOCKS
+        )
         kernel = self._kernel(name, block, structs | {"Output": vars(output), "Planes": planes})
         return replace(kernel, workers=workers)
 

@@ -26,7 +26,7 @@ T = TypeVar("T", bound=Tiling)
 LAUNCH_NANOSECONDS = 500  # from one kernel's end until the next goes on
 LAYERS_A_LAUNCH = 5  # more would be slow to compile
 WARPGROUP_FLOP = 2e9  # below this, the few large blocks of warpgroups cannot fill the GPU
-LAUNCH_FLOP = 8e9
+LAUNCH_FLOP = 8e9  # in the weight gradients that warpgroups would take
 LARGE_WARP_SLOWNESS = 1.4  # against the estimates of cost.py, which is fitted to small layers
 WARP_FLOP_RATE = 3600  # the most that warps reach, in a nanosecond on one multiprocessor
 SHARES = (1, 2, 3, 4, 6, 8, 10, 12, 14, 16, 18, 20, 22, 24, 28, 33)  # in 33rds of the GPU
@@ -63,7 +63,7 @@ class Tiler:
         pipelined: dict[int, GradientTiling] = {
             key: self.choose(each) for key, each in blanks.items() if isinstance(each, Pipelined)
         }
-        if not self.worth_a_launch(pipelined.values()):
+        if not self.worth_launches(pipelined.values()):
             pipelined = {}
         launches = [{key: tiling} for key, tiling in self.balance(pipelined).items()]
         if others := [key for key in convolutions if key not in pipelined]:
@@ -75,8 +75,8 @@ class Tiler:
     def balance(self, tilings: dict[int, GradientTiling]) -> dict[int, GradientTiling]:
         return in_waves(tilings)
 
-    def worth_a_launch(self, tilings: Iterable[Tiling]) -> bool:
-        """Warpgroups cannot share one with the small layers, whose waits they would hide."""
+    def worth_launches(self, tilings: Iterable[Tiling]) -> bool:
+        """In the small layers' launch, these would hide their waits. Warpgroups need their own."""
         return sum(tiling.convolution.flop for tiling in tilings) >= LAUNCH_FLOP
 
     def faster_kind(self, by_warps: T, by_warpgroups: T) -> T:
@@ -84,17 +84,10 @@ class Tiler:
         if not self.target.has_warpgroups or flop < WARPGROUP_FLOP:
             return by_warps
         nanoseconds = self._best(by_warpgroups)[1]
-        unbeatable = nanoseconds * WARP_FLOP_RATE * self.target.multiprocessors < flop
-        return (
-            by_warpgroups
-            if unbeatable or nanoseconds < self._warp_nanoseconds(by_warps)
-            else by_warps
-        )
-
-    def _warp_nanoseconds(self, blank: Tiling) -> float:
-        return self._best(blank)[1] * (
-            LARGE_WARP_SLOWNESS if isinstance(blank, ConvolutionTiling) else 1
-        )
+        if nanoseconds * WARP_FLOP_RATE * self.target.multiprocessors < flop:
+            return by_warpgroups  # which spares the long search among warps
+        slowness = LARGE_WARP_SLOWNESS if isinstance(by_warps, ConvolutionTiling) else 1
+        return by_warpgroups if nanoseconds < slowness * self._best(by_warps)[1] else by_warps
 
     def choose(self, blank: T) -> T:
         return self._best(blank)[0]

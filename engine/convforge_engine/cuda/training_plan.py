@@ -45,14 +45,10 @@ class TrainingPlan(Plan):
         It has to see the same channels, and no residual may need the gradient at the output.
         """
         layer = self.network.layers[index]
+        if not layer.has_norm or layer.global_pool or layer.residual is not None:
+            return False
         same_map = self.convolutions[index + 1].input == self.convolutions[index].output
-        is_last = index + 1 == self.last
-        return (
-            layer.has_norm
-            and same_map
-            and not (layer.global_pool or is_last)
-            and layer.residual is None
-        )
+        return same_map and index + 1 < self.last
 
     def _backward_pass(self, classified: bool) -> Iterator[Launch]:
         latest = None
@@ -99,11 +95,8 @@ class TrainingPlan(Plan):
             self.convolutions[index], layers[source], bool(bypass), measures
         )
         inputs = self._map("gradient", index), self._places(index), self._weights(index)
-        beside = (
-            self._map("raw", source) if measures else self._input(index),
-            bypass,
-            self._norms(source),
-        )
+        gate = self._map("raw", source) if measures else self._input(index)
+        beside = gate, bypass, self._norms(source)
         outputs = self._input_gradient_buffer(index), self._moments(kernel, source)
         label, scratch = f"{layers[index].name} input gradient", self._team_buffers(kernel)
         return Launch.of(label, kernel, *inputs, *beside, *outputs, *scratch)
@@ -118,27 +111,23 @@ class TrainingPlan(Plan):
         order = sorted(tilings, key=lambda i: tilings[i].slices > tilings[i].target.multiprocessors)
         arguments: list[str | Pointer | None] = []
         for index in order:
-            convolution, workers = self.convolutions[index], int(tilings[index].workers)
-            size, weights = convolution.parameter_count, convolution.weight_count
-            partials = self._reserve_partials(workers * size)
-            arguments += (
-                self._input(index),
-                self._map("gradient", index),
-                self._places(index),
-                partials,
-            )
-            first = partials.offset // 4
-            own = Segment(
-                self.layout.starts[index], weights, first, size, workers, convolution.normed
-            )
-            self._add_segment(own, 1.0 if own.muon else self._optimizer.adamw_share)
-            if convolution.biased:
-                biases = Segment(
-                    own.first + weights, size - weights, first + weights, size, workers
-                )
-                self._add_segment(biases, self._optimizer.bias_share)
+            inputs = self._input(index), self._map("gradient", index), self._places(index)
+            arguments += *inputs, self._layer_partials(index, int(tilings[index].workers))
         kernel = self.operations.weight_gradients([tilings[index] for index in order], leads)
         return Launch.of(f"weight gradients {order}", kernel, *arguments)
+
+    def _layer_partials(self, index: int, workers: int) -> Pointer:
+        """Room for each worker's part of the gradients of a layer's weights and biases."""
+        convolution, start = self.convolutions[index], self.layout.starts[index]
+        size, weights = convolution.parameter_count, convolution.weight_count
+        partials = self._reserve_partials(workers * size)
+        first = partials.offset // 4
+        own = Segment(start, weights, first, size, workers, muon=convolution.normed)
+        self._add_segment(own, 1.0 if own.muon else self._optimizer.adamw_share)
+        if convolution.biased:
+            biases = Segment(start + weights, size - weights, first + weights, size, workers)
+            self._add_segment(biases, self._optimizer.bias_share)
+        return partials
 
     def _reserve_partials(self, floats: int) -> Pointer:
         self.buffers["partials"] += 4 * floats

@@ -24,7 +24,7 @@ class AnyTiling(Tiler):
     chooser: random.Random
     warpgroups: bool
 
-    def worth_a_launch(self, tilings):
+    def worth_launches(self, tilings):
         return True
 
     def faster_kind(self, by_warps, by_warpgroups):

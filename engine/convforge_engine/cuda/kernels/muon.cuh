@@ -6,7 +6,7 @@
 #pragma once
 #include <ordering.cuh>
 
-// Made by muon.py. Positions and lengths count 8x8 matrices.
+// Made by muon.py. All but `first` and `length` count 8x8 matrices.
 struct Filters {
   int first;       // parameter, in Quads
   int first_gram;  // of the square products

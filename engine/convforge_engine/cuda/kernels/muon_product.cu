@@ -3,7 +3,8 @@
 // A Newton-Schulz round is three of these, on the direction X: A = X X', B = c A A' + b A, and
 // X = B X + a X, where `right` is not transposed. The last of all also moves the filters.
 //
-// A team of Product::team warps shares out the depth of one tile, of 2 ROWS x COLUMNS matrices.
+// A team of Product::team warps shares out the depth of one tile, of Product::tile_rows x
+// Product::tile_columns matrices.
 // The operands are small and in the cache, so they go straight to registers.
 #include <muon.cuh>
 #include <team.cuh>

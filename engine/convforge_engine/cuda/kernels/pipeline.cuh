@@ -1,6 +1,5 @@
 // Divides a Hopper block's work: its first warpgroup fills a ring of stages in shared memory, and
-// the others multiply them. Each goes at its own pace, so one's stores hide behind another's
-// products.
+// the others multiply them. Loading thus costs the tensor cores no time.
 #pragma once
 #include <hopper.cuh>
 

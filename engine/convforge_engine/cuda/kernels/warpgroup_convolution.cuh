@@ -138,7 +138,7 @@ __device__ inline void multiply_tiles(Pipeline<Ring>& pipeline, const Operands& 
   StripOffsets strips;
   find_strips(strips, role);
   follow_earlier_kernels();
-  if constexpr (Filter::biased) pipeline.wait_for_next();
+  if constexpr (Filter::biased) pipeline.wait_for_next();  // they come with the first stage
 #pragma unroll 1
   for (int tile = role.worker; tile < Cells::tiles; tile += Cells::workers) {
     Outputs outputs(role, tile, operands);
