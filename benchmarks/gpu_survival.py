@@ -26,6 +26,7 @@ from convforge_client import Client, Epoch, Job, Progress
 RECOVERY_SECONDS = 10
 LEVEL_MB = 20  # how far memory may rise once every kind of job has run a few times
 WARM_UP_JOBS = 30
+REST_SECONDS = 1.3  # a worker keeps the GPU memory of its last jobs for a second
 DENSE = [{"type": "dense", "units": 64, "dropout": 0.1}]
 
 
@@ -124,6 +125,7 @@ class Survival:
 
     def megabytes(self, pid: int) -> dict[str, float]:
         self.train(epochs=1).wait()  # a cancelled job has let go by its end
+        time.sleep(REST_SECONDS)
         worker = psutil.Process(pid)
         used = {
             "worker": sum(p.memory_info().rss for p in [worker, *worker.children(recursive=True)]),
@@ -141,7 +143,7 @@ class Survival:
         readings = []
         while ends.total() < self.size.jobs:
             ends.update(self.ten_jobs())
-            if (done := ends.total()) == WARM_UP_JOBS or done % 100 == 0:
+            if (done := ends.total()) == WARM_UP_JOBS or done % (self.size.jobs // 2) == 0:
                 readings.append(self.megabytes(pid))
                 sizes = ", ".join(f"{name} {size:,.1f} MB" for name, size in readings[-1].items())
                 print(f"  after {done:3} jobs: {sizes}; {dict(ends)}")
@@ -201,7 +203,7 @@ def main() -> None:
         server.kill(with_workers=True)
         if not all(passed):
             warnings = [line for line in log.read_text().splitlines() if " INFO " not in line]
-            sys.exit("\n".join(["The server's last warnings:", *warnings[-40:]]))
+            sys.exit("\n".join(["The server's last warnings:", *warnings[-8:]]))
 
 
 if __name__ == "__main__":

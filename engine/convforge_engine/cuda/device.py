@@ -1,6 +1,7 @@
 """A GPU, driven through CuPy. CuPy has no overlapped launch, so the driver's own is used."""
 
 import array as packed
+import os
 import threading
 import weakref
 from collections.abc import Callable, Iterator, Sequence
@@ -34,7 +35,8 @@ T = TypeVar("T")
 
 
 KEPT_KERNELS = 512
-KEPT_MEMORY_SHARE = 16  # up to this part of the GPU's memory stays reserved between jobs
+IDLE_SECONDS = 1.0  # after a job, until what it freed goes back to other programs
+KEPT_MEMORY_SHARE = 16  # up to this part of the GPU's memory stays reserved for the next job
 
 
 class Gpu:
@@ -52,7 +54,9 @@ class Gpu:
         self.name: str = runtime.getDeviceProperties(index)["name"].decode()
         self.cache = Cache(cache_dir)
         self.residents: dict[int, cupy.cuda.Memory] = {}  # by the id of the host's array
-        compilers = ThreadPoolExecutor(thread_name_prefix="compiler")
+        self._release: threading.Timer | None = None
+        # One for each core, so that kernels are ready in the order in which they were asked for.
+        compilers = ThreadPoolExecutor(os.cpu_count(), "compiler")
         self.function = partial(compilers.submit, lru_cache(KEPT_KERNELS)(self._load))
         self.uploading = threading.Lock()  # jobs that start together share one copy
         with _cuda_errors(), cupy.cuda.Device(index):
@@ -80,7 +84,11 @@ class Gpu:
     def make_room(self) -> None:
         """Frees what no running job holds."""
         self.residents.clear()
-        runtime.memPoolTrimTo(self._pool, 0)
+        self._trim()
+
+    def _trim(self) -> None:
+        with cupy.cuda.Device(self.index):
+            runtime.memPoolTrimTo(self._pool, 0)
 
     def _load(self, name: str, source: str) -> cupy.cuda.Function:
         code = cached_code(name, source, self.target.architecture, self.cache)
@@ -106,6 +114,15 @@ class Gpu:
                 yield job
             finally:
                 job.close()
+                self._release_when_idle()
+
+    def _release_when_idle(self) -> None:
+        release = threading.Timer(IDLE_SECONDS, self._trim)
+        release.daemon = True
+        release.start()
+        earlier, self._release = self._release, release
+        if earlier:
+            earlier.cancel()
 
 
 @contextmanager
@@ -176,7 +193,7 @@ class GpuJob:
     def record(self, calls: Sequence[Call]) -> Callable[[], None]:
         for call in calls:
             self.prepare(call.kernel)
-        wait(self._functions.values())
+        wait({self._functions[call.kernel.source] for call in calls})
         self._stream.begin_capture(runtime.streamCaptureModeThreadLocal)
         try:
             for index, call in enumerate(calls):

@@ -81,10 +81,19 @@ struct SharedOperand {
   int group_stride;
 };
 
+// Where a product's sums lie: for each group of 8 columns, a lane has two floats of the upper 8
+// rows and two of the lower. Groups come in tiles of two.
+template <int TILE_STRIDE, int GROUP_STRIDE>
+struct SumsAt {
+  float* upper;
+  float* lower;
+};
+
 // sums[16 x 16 TILES] += left[16x16] * right[16 x 16 TILES], in each warp of a warpgroup, with
-// `left` as for multiply_add. sum(group, index) gives value `index` of a group's Sums.
-template <int TILES, bool TRANSPOSED, class Sum>
-__device__ inline void start_product(Sum sum, const HalfPair (&left)[4], SharedOperand right) {
+// `left` as for multiply_add.
+template <int TILES, bool TRANSPOSED, int TILE_STRIDE, int GROUP_STRIDE>
+__device__ inline void start_product(SumsAt<TILE_STRIDE, GROUP_STRIDE> sums,
+                                     const HalfPair (&left)[4], SharedOperand right) {
   const unsigned low = shared_address(right.first) / 16 + (right.depth_stride << 16);
   const auto descriptor = static_cast<unsigned long long>(right.group_stride) << 32 | low;
   // An instruction has to name each of its registers.
@@ -96,15 +105,17 @@ __device__ inline void start_product(Sum sum, const HalfPair (&left)[4], SharedO
 #define NAMES_6 NAMES_5 ", %40, %41, %42, %43, %44, %45, %46, %47"
 #define NAMES_7 NAMES_6 ", %48, %49, %50, %51, %52, %53, %54, %55"
 #define NAMES_8 NAMES_7 ", %56, %57, %58, %59, %60, %61, %62, %63"
-#define GROUP(g) "+f"(sum(g, 0)), "+f"(sum(g, 1)), "+f"(sum(g, 2)), "+f"(sum(g, 3))
-#define SUMS_1 GROUP(0), GROUP(1)
-#define SUMS_2 SUMS_1, GROUP(2), GROUP(3)
-#define SUMS_3 SUMS_2, GROUP(4), GROUP(5)
-#define SUMS_4 SUMS_3, GROUP(6), GROUP(7)
-#define SUMS_5 SUMS_4, GROUP(8), GROUP(9)
-#define SUMS_6 SUMS_5, GROUP(10), GROUP(11)
-#define SUMS_7 SUMS_6, GROUP(12), GROUP(13)
-#define SUMS_8 SUMS_7, GROUP(14), GROUP(15)
+#define GROUP(at) \
+  "+f"(sums.upper[at]), "+f"(sums.upper[at + 1]), "+f"(sums.lower[at]), "+f"(sums.lower[at + 1])
+#define TILE(tile) GROUP(tile* TILE_STRIDE), GROUP(tile* TILE_STRIDE + GROUP_STRIDE)
+#define SUMS_1 TILE(0)
+#define SUMS_2 SUMS_1, TILE(1)
+#define SUMS_3 SUMS_2, TILE(2)
+#define SUMS_4 SUMS_3, TILE(3)
+#define SUMS_5 SUMS_4, TILE(4)
+#define SUMS_6 SUMS_5, TILE(5)
+#define SUMS_7 SUMS_6, TILE(6)
+#define SUMS_8 SUMS_7, TILE(7)
 #define PRODUCT(tiles, shape, operands)                                                     \
   if constexpr (TILES == tiles) {                                                           \
     asm volatile("wgmma.mma_async.sync.aligned." shape ".f32.f16.f16 {" NAMES_##tiles       \

@@ -12,7 +12,7 @@ class Pipeline {
   __device__ void run(Load load, Multiply multiply) {
     if (thread_index() < Ring::stages) {
       set_up(filled + thread_index(), LOADING_THREADS);
-      set_up(emptied + thread_index(), (Block::threads - LOADING_THREADS) / 32);
+      set_up(emptied + thread_index(), Block::threads - LOADING_THREADS);
     }
     __syncthreads();
     // Through a shuffle, so that the compiler knows that a whole warp takes the same branch.
@@ -42,8 +42,7 @@ class Pipeline {
     wait_for_next();
     show_shared_memory_to_products();
     use(stage);
-    __syncwarp();
-    if (thread_index() % 32 == 0) arrive(emptied + stage);
+    arrive(emptied + stage);
     advance();
   }
 

@@ -56,11 +56,10 @@ __device__ inline void multiply_chunk(Window (&sums)[UNITS], const StripOffsets&
     for (int filter_row = 0; filter_row < Filter::height; ++filter_row) {
       const int out_row = InputPatch::skipped_rows + at.row - filter_row;
       if (out_row < 0 || out_row >= Cells::height) continue;
-      const auto sum = [&](int group, int value) -> float& {
-        const int strip = 2 * at.pair + value / 2;
-        Sums& own = sums_at(sums, group / 2, strip / Cells::width, out_row, strip % Cells::width);
-        return own.values[group % 2 * 2 + value % 2];
+      const auto strip = [&](int own) {
+        return sums_at(sums, 0, own / Cells::width, out_row, own % Cells::width).values;
       };
+      const SumsAt<4 * TILE_UNITS * WINDOW, 2> sum = {strip(2 * at.pair), strip(2 * at.pair + 1)};
       const int tap = filter_row * Filter::width + at.filter_column;
       start_product<Warp::channel_tiles, Filter::backward>(sum, pixels,
                                                            filter_at(weights, tap, at.group));

@@ -113,13 +113,11 @@ class WeightGradient {
       for (int filter_row = 0; filter_row < Filter::height; ++filter_row) {
         const int out_row = Own::other_row(at.row, filter_row);
         if (out_row < 0 || out_row >= Cells::height) continue;
-        const auto sum = [&](int group, int value) -> float& {
-          return totals[at.pair][filter_row][group].values[value];
-        };
+        float* own = totals[at.pair][filter_row][0].values;
         const Vector* first =
             Own::gradients_at(stage) + first_cell + pixel_offset(out_row, at.column);
         const SharedOperand gradients = {first, 8, column_offset<GradientPatch>(0, 1)};
-        start_product<Warp::filter_tiles, true>(sum, channels, gradients);
+        start_product<Warp::filter_tiles, true>(SumsAt<8, 4>{own, own + 2}, channels, gradients);
       }
     };
     multiply_in_batches<InputPatch::cell_rows * PAIRS * Cells::width, Warp::batch>(load, multiply);

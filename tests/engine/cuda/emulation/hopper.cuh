@@ -57,14 +57,21 @@ struct SharedOperand {
   return sums;
 }
 
-template <int TILES, bool TRANSPOSED, class Sum>
-void start_product(Sum sum, const HalfPair (&left)[4], SharedOperand right) {
+template <int TILE_STRIDE, int GROUP_STRIDE>
+struct SumsAt {
+  float *upper, *lower;
+};
+
+template <int TILES, bool TRANSPOSED, int TILE_STRIDE, int GROUP_STRIDE>
+void start_product(SumsAt<TILE_STRIDE, GROUP_STRIDE> to, const HalfPair (&left)[4],
+                   SharedOperand right) {
   assert(max(right.depth_stride, right.group_stride) < 1 << 14);
   for (int group = 0; group < 2 * TILES; ++group) {
     const Vector* first = right.first + group * right.group_stride;
     const Sums sums = product_with_group(left, first, right.depth_stride, TRANSPOSED);
     for (int i = 0; i < 4; ++i) {
-      sum(group, i) += sums.values[i];
+      (i < 2 ? to.upper : to.lower)[group / 2 * TILE_STRIDE + group % 2 * GROUP_STRIDE + i % 2] +=
+          sums.values[i];
     }
   }
 }
