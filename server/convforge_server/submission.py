@@ -66,9 +66,13 @@ def retried(attempt: Callable[[], T], also_after: type[Exception] = IntegrityErr
 
 
 class Completion:
-    """Completes the jobs of one request. What they share is looked up once."""
+    """Completes the jobs of one request. What they share is looked up once.
 
-    def __init__(self, services: Services, caller: Caller) -> None:
+    If `frugal`, its GPU jobs get a CPU's lighter defaults too.
+    """
+
+    def __init__(self, services: Services, caller: Caller, frugal: bool = False) -> None:
+        self._frugal = frugal
         self._services = services
         self._caller = caller
         self._datasets: dict[str, Trainable] = {}
@@ -80,7 +84,7 @@ class Completion:
         parent = self._model_of(request.parent) if request.parent else None
         device_type = request.type or self._type()
         try:
-            spec = presets.complete(request, dataset, parent, frugal=device_type == "cpu")
+            spec = presets.complete(request, dataset, parent, self._frugal or device_type == "cpu")
         except InvalidSpecError as error:
             raise InvalidError(error.code, str(error), error.field) from error
         spec = spec.model_copy(update={"dataset": dataset_id, "type": device_type})

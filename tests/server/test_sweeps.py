@@ -127,6 +127,14 @@ def test_only_a_sweep_that_chooses_holds_images_out(services, grid, fractions):
     assert found == [(fraction, 7) for fraction in fractions]
 
 
+def test_a_grid_over_devices_gives_both_the_lighter_defaults(services):
+    gpu, cpu = runs(
+        services, start(services, job={"dataset": "mnist"}, grid={"type": ["gpu", "cpu"]})
+    )
+    assert (gpu.type, gpu.spec.model) == ("gpu", "paper")
+    assert gpu.spec.model_copy(update={"type": "cpu"}) == cpu.spec
+
+
 @pytest.mark.parametrize(
     ("request_part", "field", "words"),
     [
@@ -138,6 +146,11 @@ def test_only_a_sweep_that_chooses_holds_images_out(services, grid, fractions):
         ({"grid": {"epochs.x": [1]}}, "grid.epochs.x", "no such part"),
         ({"grid": {"model.1.units": [1]}}, "grid.model.1.units", "count from 0"),
         ({"grid": {"model": ["paper"]}}, "grid.model", "does not fit"),
+        (
+            {"job": JOB | {"optimizer": {"name": "muon"}}, "grid": {"model": ["cifar", []]}},
+            "job.optimizer.name",
+            "The setting is model=[]",
+        ),
         ({"grid": {"seed": [1]}}, "grid.seed", "`seeds`"),
         ({"grid": {str(n): [1, 2] for n in range(90)}}, "grid", "limit is 1,000"),
         ({"grid": {"epochs": [1, 2]}, "seeds": 20_000}, "seeds", "limit is 20,000"),

@@ -138,6 +138,14 @@ def test_jobs_side_by_side_show_what_differs(tab, client):
     expect(tab.page.locator(".notice")).to_contain_text("No GPU worker")
 
 
+def test_both_devices_get_the_lighter_defaults(tab, client):
+    tab.open("jobs/new?dataset=mnist&type=both")
+    tab.press("Start training")
+    expect(tab.text("An epoch on the CPU")).to_be_visible()
+    gpu, cpu = client.jobs()
+    assert gpu.spec == cpu.spec | {"type": "gpu", "model": "paper"}
+
+
 def test_a_sweep_is_started_charted_downloaded_and_deleted(tab, http):
     tab.open("sweeps/new?dataset=digits&epochs=1")
     tab.field("Model").select_option(label="Your own blocks…")

@@ -27,7 +27,9 @@ def submit_sweep(
         if idempotency_key and (row := queries.row_with_key(caller.user, idempotency_key)):
             check_repeat("sweep", row, request_sha256)
             return row
-        completion, settings = Completion(services, caller), settings_of(spec)
+        # A grid over `type` compares devices, so each must get the same defaults.
+        completion = Completion(services, caller, frugal="cpu" in spec.grid.get("type", ()))
+        settings = settings_of(spec)
         jobs = [_job(completion, spec, values, len(settings) > 1) for values in settings]
         uneven = any(defaults.is_uneven(job.dataset) for job in jobs)
         metric: Metric = "balanced_accuracy" if uneven else "accuracy"
@@ -61,11 +63,12 @@ def _job(completion: Completion, sweep: SweepSpec, values: Values, chooses: bool
 
 def _refusal(code: str, field: str, message: str, values: Values) -> InvalidError:
     """Names the part of the sweep's request that the job's field came from."""
+    in_setting = f"{message} The setting is {in_words(values):.300}."
     for path in values:
         if f"{field}.".startswith(f"{path}.") or path.startswith(f"{field}."):
-            return InvalidError(
-                code, f"{message} The setting is {in_words(values):.300}.", f"grid.{path}"
-            )
+            return InvalidError(code, in_setting, f"grid.{path}")
+    if values and code == "invalid_spec":  # the field may be wrong for this setting alone
+        message = in_setting
     return InvalidError(code, message, f"job.{field}")
 
 

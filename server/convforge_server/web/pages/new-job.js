@@ -1,4 +1,4 @@
-// Starts a job, or the same job on a GPU and a CPU.
+// Starts a job, or the same job on a CPU and a GPU.
 
 import { path, post, withQuery } from "../api.js";
 import { form } from "../parts/form.js";
@@ -12,8 +12,9 @@ export default async function newJob({ root, signal, query }) {
   async function send(once) {
     const spec = fields.read();
     const both = spec.type === BOTH;
-    const job = await post("jobs", both ? { ...spec, type: "gpu" } : spec, once());
-    const twin = both && (await post("jobs", { ...job.spec, type: "cpu" }, once("-cpu")));
+    // The CPU's job settles the defaults, since a GPU's could take it hours.
+    const job = await post("jobs", both ? { ...spec, type: "cpu" } : spec, once());
+    const twin = both && (await post("jobs", { ...job.spec, type: "gpu" }, once("-gpu")));
     location.hash = twin
       ? withQuery("#/jobs/compare", { job: [job.id, twin.id] })
       : path`#/jobs/${job.id}`;
