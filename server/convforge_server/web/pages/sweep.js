@@ -26,7 +26,7 @@ export default async function sweepPage({ root, signal, id, query, me }) {
   }
   show(await get(route, signal));
   const filter = setting && h("a", { href: link({}) }, "Show every setting's");
-  const name = setting ? `Runs of setting ${Number(setting) + 1}` : "Runs";
+  const name = setting ? `Runs of setting ${setting}` : "Runs";
   const list = card(name, h(".inline", filter, runs.tray), runs.element);
   root.append(top, list);
   await runs.refresh({ sweep: id, setting, after }, signal);
@@ -89,7 +89,7 @@ function standing(sweep) {
     failing &&
       notice(
         "warning",
-        `${counted(sweep.progress.failed, "run")} failed. In setting ${failing.setting + 1}: ${failing.error.message}`,
+        `${counted(sweep.progress.failed, "run")} failed. In setting ${failing.setting}: ${failing.error.message}`,
       ),
   ];
 }

@@ -33,7 +33,7 @@ export function intervals(sweep, link) {
   const value = (field) => [clipped(field), (row) => clipped(literal(row.values[field]))];
   const some = (key) => rows.some((row) => row[key]);
   const columns = [
-    ["#", (row) => row.setting + 1, ".number.muted.wide"],
+    ["#", (row) => row.setting, ".number.muted.wide"],
     ...Object.keys(sweep.spec.grid).map(value),
     [h(".ticks", ticks), whisker, ".chart"],
     ["Mean", (row) => h("strong", percent(row.mean)), ".number"],

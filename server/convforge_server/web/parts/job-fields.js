@@ -8,6 +8,7 @@ import { invalid, labelled, select } from "./form.js";
 
 const FIRST = ["epochs", "batch_size", "optimizer.learning_rate", "seed", "name"];
 const SPECIAL = ["dataset", "model", "type"];
+const SCALED = ["epochs", "batch_size", "optimizer.learning_rate", "augment.shift"];
 const OWN_BLOCKS = "own blocks";
 export const BOTH = "both";
 
@@ -134,7 +135,10 @@ function modelControls(presets, prefix, given, onRecipe) {
     about.textContent = menu.value
       ? (preset?.description ?? "")
       : "A network that suits the dataset.";
-    onRecipe(flatten(preset?.recipe ?? {}));
+    const recipe = flatten(preset?.recipe ?? {});
+    // The server fits these to the dataset, for a network with norm.
+    if (preset?.blocks.some(({ norm }) => norm)) SCALED.forEach((field) => delete recipe[field]);
+    onRecipe(recipe);
   };
   menu.onchange();
 

@@ -39,7 +39,7 @@ export function jobTable({ me, link, none }) {
       ["Dataset", (job) => clipped(job.dataset_name), ".wide"],
       ["Model", (job) => modelName(job.spec), ".wide"],
       ["Device", (job) => job.type.toUpperCase(), ".wide"],
-      runs && ["Setting", (job) => job.setting + 1, ".number.wide"],
+      runs && ["Setting", (job) => job.setting, ".number.wide"],
       runs && ["Seed", (job) => job.spec.seed, ".number.wide"],
       ["Epochs", epochs, ".number.wide"],
       ["Accuracy", (job) => percent(job.result?.accuracy), ".number"],
