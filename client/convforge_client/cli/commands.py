@@ -70,7 +70,7 @@ def train(detach: bool, as_json: bool, local: bool, **fields: Any) -> None:
 @options.as_json
 @options.local
 def compare(as_json: bool, local: bool, **fields: Any) -> None:
-    """Run the same job on a GPU and the CPU, and compare."""
+    """Run the same job on the CPU and a GPU, and compare."""
     request = build_request(**fields)
     with options.connect(local, workers=True) as client:
         datasets.upload_path(client, request, quietly=as_json)

@@ -1,11 +1,14 @@
 """Builds a job's or a sweep's request from a spec file and the options that override it."""
 
 import json
+import re
 import tomllib
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from itertools import starmap
 from pathlib import Path
 
+from convforge_client.cli.options import VIEWS
 from convforge_client.errors import ConvforgeError
 from convforge_client.records import Json
 
@@ -16,6 +19,8 @@ NO_DATASET = "Name a dataset: a folder of images, or one of `convforge datasets`
 def build_request(spec: Path | None, **options: object) -> Json:
     """Options left at None change nothing."""
     request = _overridden(_read(spec) if spec else {}, options)
+    if "job" in request or "grid" in request:
+        raise ConvforgeError(f"{spec} describes a sweep. Run it with: convforge sweep --spec FILE")
     if "dataset" not in request:
         raise ConvforgeError(NO_DATASET)
     return request
@@ -34,7 +39,7 @@ def build_sweep(
     axes = dict(map(_axis, grid))
     if len(axes) < len(grid):
         raise ConvforgeError("A field is given to --grid twice. List its values together: A,B,C")
-    request["grid"] = dict(_flattened(in_file)) | axes
+    request["grid"] = dict(starmap(_in_full, _flattened(in_file))) | axes
     if seeds is not None:
         request["seeds"] = _values(seeds) if "," in seeds else _value(seeds)
     if "dataset" not in request and "dataset" not in request["grid"]:
@@ -43,14 +48,16 @@ def build_sweep(
 
 
 def _overridden(request: Json, options: Json) -> Json:
-    for name, value in options.items():
+    """The file too may spell the optimizer's fields as their options are."""
+    short = [name for name in OPTIMIZER_FIELDS if not isinstance(request.get(name, {}), dict)]
+    in_file = [(name, request.pop(name)) for name in short]
+    for name, value in [*in_file, *options.items()]:
         if value is None:
             continue
-        if name not in OPTIMIZER_FIELDS:
+        if name in OPTIMIZER_FIELDS:
+            request.setdefault("optimizer", {})[OPTIMIZER_FIELDS[name]] = value
+        else:
             request[name] = value
-        # An optimizer that is not a table is left for the server to refuse by name.
-        elif isinstance(request.setdefault("optimizer", {}), dict):
-            request["optimizer"][OPTIMIZER_FIELDS[name]] = value
     return request
 
 
@@ -63,15 +70,23 @@ def _flattened(grid: Json, prefix: str = "") -> Iterator[tuple[str, object]]:
             yield f"{prefix}{name}", values
 
 
-def _axis(text: str) -> tuple[str, list[object]]:
-    """A field may be spelt as its option is."""
+def _axis(text: str) -> tuple[str, object]:
     field, equals, values = text.partition("=")
     if not equals:
         raise ConvforgeError(f"--grid takes a field and its values, as in epochs=2,5; not {text}")
-    field, parsed = field.strip().replace("-", "_"), _values(values)
-    if field in OPTIMIZER_FIELDS and not any(isinstance(value, dict) for value in parsed):
-        field = f"optimizer.{OPTIMIZER_FIELDS[field]}"
-    return field, parsed
+    field = field.strip().replace("-", "_")
+    if field != "name" and re.search(r"\d,0\d+(,|$)", values):
+        raise ConvforgeError(f"In --grid {text}, commas part the values. Write decimals as 0.01.")
+    return _in_full(field, _values(values))
+
+
+def _in_full(field: str, values: object) -> tuple[str, object]:
+    """A field and its values may be spelt as its option is."""
+    if not isinstance(values, list) or any(isinstance(value, dict) for value in values):
+        return field, values
+    if field == "test_augment":
+        return field, [VIEWS.get(str(value), value) for value in values]
+    return f"optimizer.{OPTIMIZER_FIELDS[field]}" if field in OPTIMIZER_FIELDS else field, values
 
 
 def _values(text: str) -> list[object]:
@@ -85,7 +100,7 @@ def _value(text: str) -> object:
     for read in (json.loads, float):  # `float` takes .5 too
         with suppress(ValueError, RecursionError):
             return read(text)
-    return text
+    return {"true": True, "false": False}.get(text.lower(), text)
 
 
 def _read(path: Path) -> Json:

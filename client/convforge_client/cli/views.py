@@ -2,8 +2,9 @@
 
 import json
 from collections.abc import Sequence
+from itertools import zip_longest
 
-from convforge_client.cli.terminal import duration, plain, print_table, say
+from convforge_client.cli.terminal import counted, duration, plain, print_table, say
 from convforge_client.job import Job
 from convforge_client.records import Epoch, Json, Preset, Result, Worker
 
@@ -18,10 +19,11 @@ EPOCH_ROW = "{:>5}  {:>10}  {:>10}  {:>7}  {:>8}"
 
 
 def print_heading(job: Job) -> None:
-    spec = job.spec
+    spec, optimizer = job.spec, job.spec["optimizer"]
     say(
         f"Job {job.id}: {_model_name(job)} on {job.dataset_name}, {job.type.upper()}, "
-        f"{spec['epochs']} epoch{'s' * (spec['epochs'] > 1)}, seed {spec['seed']}",
+        f"{counted(spec['epochs'], 'epoch')}, {optimizer['name']} at "
+        f"{optimizer['learning_rate']:g}, seed {spec['seed']}",
         "bold",
     )
 
@@ -43,7 +45,7 @@ def print_result(job: Job) -> None:
         say(f"Kept epoch {result.kept_epoch}, which had the lowest class-balanced validation loss.")
     _print_score(result.split, result.accuracy, result.balanced_accuracy, result.split_size)
     if result.plain_accuracy is not None:
-        say(f"That is with test_augment. From one view of each, {result.plain_accuracy:.2%}.")
+        say(f"That averages several views of each image; one gives {result.plain_accuracy:.2%}.")
     if result.test:
         _print_score("test", **result.test)
     for warning in result.warnings:
@@ -76,7 +78,6 @@ def print_job(job: Job) -> None:
         "error": job.error and f"{job.error.message} ({job.error.code})",
         "attempt": job.attempt if job.attempt > 1 else None,
         "created": f"{job.created_at.astimezone():%Y-%m-%d %H:%M:%S}",
-        "network": _network(job.blocks),
         **{
             name: _setting(value)
             for name, value in job.spec.items()
@@ -84,7 +85,9 @@ def print_job(job: Job) -> None:
         },
         "weights_sha256": job.result and job.result.weights_sha256,
     }
-    print_table(["", ""], [fact for fact in facts.items() if fact[1] is not None])
+    layers = [*map(_block, job.blocks), "classifier"]
+    rows = [fact for fact in facts.items() if fact[1] is not None]
+    print_table(["", ""], [*rows, *zip_longest(["network"], layers)])
     for epoch in job.history:
         print_epoch(epoch)
     print_result(job)
@@ -112,8 +115,9 @@ def print_jobs(jobs: Sequence[Job]) -> None:
 
 
 def print_models(presets: Sequence[Preset]) -> None:
-    rows = [[preset.name, _network(preset.blocks), preset.description] for preset in presets]
-    print_table(["name", "network", "description"], rows)
+    rows = [[preset.name, len(preset.blocks), preset.description] for preset in presets]
+    print_table(["name", ">blocks", "description"], rows)
+    say("--json gives each one's blocks and recipe.", "dim")
 
 
 def print_workers(workers: Sequence[Worker]) -> None:
@@ -134,7 +138,9 @@ def _status(job: Job) -> str:
 
 
 def _model_name(job: Job) -> str:
-    return job.spec["model"] if isinstance(job.spec["model"], str) else "custom"
+    if isinstance(model := job.spec["model"], str):
+        return model
+    return counted(len(model), "block") if model else "linear"
 
 
 def _setting(value: object) -> str:
@@ -143,18 +149,6 @@ def _setting(value: object) -> str:
     return value if isinstance(value, str) else json.dumps(value)
 
 
-def _network(blocks: Sequence[Json]) -> str:
-    return ", ".join([*map(_block, blocks), "classifier"])
-
-
 def _block(block: Json) -> str:
-    match block:
-        case {"type": "conv", "filters": filters, "kernel": kernel, "pool": pool}:
-            pooling = f" pool {pool}" if pool > 1 else ""
-            norm, residual = " norm" * block["norm"], " residual" * bool(block.get("residual"))
-            return f"conv {filters} {kernel}x{kernel} {block['padding']}{pooling}{norm}{residual}"
-        case {"type": "global_pool", "mode": mode}:
-            return f"global {mode} pool"
-        case {"type": "dense", "units": units, "dropout": dropout}:
-            return f"dense {units}" + (f" dropout {dropout}" if dropout else "")
-    return str(block["type"])
+    settings = {name: value for name, value in block.items() if value and name != "type"}
+    return f"{block['type']}: {_setting(settings)}"
