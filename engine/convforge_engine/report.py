@@ -5,10 +5,10 @@ from typing import Literal
 
 import numpy as np
 from numpy.typing import NDArray
-from pydantic import BaseModel, ConfigDict
 
 from convforge_engine.backend import Evaluation
 from convforge_engine.data.dataset import Dataset, Split, SplitName
+from convforge_engine.records import Record
 
 MISTAKES = 50
 MIX_UPS = 20
@@ -20,11 +20,7 @@ Z = 1.959964  # standard deviations that hold 95% of a normal distribution
 Interval = tuple[float, float]
 
 
-class _Record(BaseModel):
-    model_config = ConfigDict(frozen=True, use_attribute_docstrings=True)
-
-
-class Baseline(_Record):
+class Baseline(Record):
     """What always guessing the split's commonest class scores."""
 
     label: str
@@ -32,7 +28,7 @@ class Baseline(_Record):
     balanced_accuracy: float
 
 
-class ClassFigures(_Record):
+class ClassFigures(Record):
     label: str
     examples: int
     """Images of this class."""
@@ -47,13 +43,13 @@ class ClassFigures(_Record):
     recall_interval: Interval | None
 
 
-class MixUp(_Record):
+class MixUp(Record):
     label: str
     predicted: str
     count: int
 
 
-class Mistake(_Record):
+class Mistake(Record):
     file: str
     """Its name in the upload, or its row for an image from an array."""
     index: int
@@ -64,7 +60,7 @@ class Mistake(_Record):
     """What the model gave the right class."""
 
 
-class SplitReport(_Record):
+class SplitReport(Record):
     """Shares run from 0 to 1, and intervals are 95% ones."""
 
     split: SplitName

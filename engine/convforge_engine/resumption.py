@@ -15,22 +15,9 @@ from safetensors import SafetensorError
 
 from convforge_engine.backend import Evaluation, State
 from convforge_engine.checkpoint import description_of
-from convforge_engine.data.dataset import SplitName
 from convforge_engine.errors import InvalidModelError
 from convforge_engine.network import Floats
-
-
-@dataclass(frozen=True)
-class Epoch:
-    epoch: int
-    seconds: float
-    eval_seconds: float
-    steps: int
-    loss: float
-    accuracy: float
-    balanced_accuracy: float
-    balanced_loss: float  # on the scored split, with every class counting alike
-    split: SplitName
+from convforge_engine.records import Epoch
 
 
 class Kept(NamedTuple):

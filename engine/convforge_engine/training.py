@@ -14,46 +14,13 @@ from convforge_engine.data.dataset import Dataset, SplitName
 from convforge_engine.errors import DivergedError, OutOfMemoryError
 from convforge_engine.network import Floats
 from convforge_engine.presets import complete, network_of
+from convforge_engine.records import Epoch, Progress, Result, Score
 from convforge_engine.report import Report, SplitReport, class_mean, split_report
-from convforge_engine.resumption import Checkpoint, Epoch, Kept, Position
+from convforge_engine.resumption import Checkpoint, Kept, Position
 from convforge_engine.schedule import Schedule
 from convforge_engine.spec import TrainingSpec
 
 SLICE_SECONDS = 0.2  # how long the loop aims to go without yielding
-
-
-@dataclass(frozen=True)
-class Progress:
-    epoch: int  # the one under way, from 1
-    epochs: int
-    step: int  # finished, over the whole job
-    steps: int
-    seconds_left: float | None
-
-
-@dataclass(frozen=True)
-class Score:
-    accuracy: float
-    balanced_accuracy: float
-    size: int
-
-
-@dataclass(frozen=True)
-class Result:
-    accuracy: float
-    balanced_accuracy: float
-    plain_accuracy: float | None  # without `test_augment`, where that has several views
-    split: SplitName
-    split_size: int
-    test: Score | None  # where the job has a test split beside its validation split
-    kept_epoch: int
-    stopped_early: bool
-    warnings: tuple[str, ...]
-    train_seconds: float
-    eval_seconds: float
-    setup_seconds: float
-    device: str
-    weights_sha256: str
 
 
 @dataclass(frozen=True)
@@ -105,23 +72,7 @@ def train(
         raise OutOfMemoryError(
             f"{device.name} ran out of memory. Use a smaller batch_size, network or dataset."
         ) from error
-    test = report.test
-    result = Result(
-        accuracy=report.accuracy,
-        balanced_accuracy=report.balanced_accuracy,
-        plain_accuracy=run.history[kept.epoch - 1].accuracy if run.has_views else None,
-        split=report.split,
-        split_size=report.size,
-        test=Score(test.accuracy, test.balanced_accuracy, test.size) if test else None,
-        kept_epoch=kept.epoch,
-        stopped_early=len(run.history) < spec.epochs,
-        warnings=tuple(dict.fromkeys(report.warnings + (test.warnings if test else []))),
-        train_seconds=sum(epoch.seconds for epoch in run.history),
-        eval_seconds=sum(e.eval_seconds for e in run.history) + time.perf_counter() - trained,
-        setup_seconds=setup_seconds,
-        device=" and ".join(run.devices),
-        weights_sha256=hashlib.sha256(kept.parameters.data).hexdigest(),
-    )
+    result = run.result(kept, report, setup_seconds, time.perf_counter() - trained)
     model = TrainedModel(
         network,
         kept.parameters,
@@ -220,6 +171,27 @@ class _Run:
 
         return Report.model_construct(**vars(on(self.split)), test=on("test") if has_test else None)
 
+    def result(
+        self, kept: Kept, report: Report, setup_seconds: float, report_seconds: float
+    ) -> Result:
+        test, history = report.test, self.history
+        return Result(
+            accuracy=report.accuracy,
+            balanced_accuracy=report.balanced_accuracy,
+            plain_accuracy=history[kept.epoch - 1].accuracy if self.has_views else None,
+            split=report.split,
+            split_size=report.size,
+            test=Score.model_validate(test) if test else None,
+            kept_epoch=kept.epoch,
+            stopped_early=len(history) < self.spec.epochs,
+            warnings=tuple(dict.fromkeys(report.warnings + (test.warnings if test else []))),
+            train_seconds=sum(epoch.seconds for epoch in history),
+            eval_seconds=sum(epoch.eval_seconds for epoch in history) + report_seconds,
+            setup_seconds=setup_seconds,
+            device=" and ".join(self.devices),
+            weights_sha256=hashlib.sha256(kept.parameters.data).hexdigest(),
+        )
+
     def _snapshot(self, epoch: int) -> Kept:
         return Kept(epoch, self.backend.get_parameters(), self.evaluation)
 
@@ -231,7 +203,9 @@ class _Run:
         steps = self.schedule.total_steps
         epoch = min(len(self.history) + 1, self.spec.epochs)
         left = (steps - self.step) * self.step_seconds if self.step_seconds else None
-        return Progress(epoch, self.spec.epochs, self.step, steps, left)
+        return Progress(
+            epoch=epoch, epochs=self.spec.epochs, step=self.step, steps=steps, seconds_left=left
+        )
 
     def _finish_epoch(self) -> Epoch:
         began = time.perf_counter()

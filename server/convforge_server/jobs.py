@@ -16,6 +16,7 @@ from typing import Any
 import sqlalchemy as sa
 from sqlalchemy.exc import IntegrityError
 
+from convforge_engine.records import Record
 from convforge_server.bell import Bell
 from convforge_server.errors import ConflictError
 from convforge_server.files import Files
@@ -27,7 +28,6 @@ from convforge_server.records import (
     EventKind,
     Failure,
     Progress,
-    Record,
     Result,
     Status,
     StatusChange,

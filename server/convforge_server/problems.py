@@ -19,10 +19,11 @@ from starlette.middleware.body_limit import MAX_BODY_SIZE_SCOPE_KEY
 from starlette.requests import ClientDisconnect
 
 from convforge_engine.errors import DatasetError
+from convforge_engine.records import Record
 from convforge_engine.spec import Augment, Block, Optimizer, Strict
 from convforge_server.errors import RefusalError
 from convforge_server.logs import LOG_FILE
-from convforge_server.records import JobSpec, Record
+from convforge_server.records import JobSpec
 from convforge_server.sweeps.records import SweepSpec
 
 log = logging.getLogger(__name__)

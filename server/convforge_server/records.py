@@ -3,12 +3,14 @@
 from datetime import datetime
 from typing import Annotated, Generic, Literal, NamedTuple, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import Field
 
+from convforge_engine import records as engine
 from convforge_engine.data.dataset import SplitName
 from convforge_engine.data.stored import Duplicate
 from convforge_engine.data.upload import Skipped
 from convforge_engine.devices import DeviceType
+from convforge_engine.records import Record
 from convforge_engine.spec import Block, TrainingSpec
 
 LOCAL_OWNER = "admin"  # the user of requests that need no token, and of the first token
@@ -52,66 +54,20 @@ class JobSpec(TrainingSpec):
     """Higher runs first, among one user's jobs."""
 
 
-class Record(BaseModel):
-    model_config = ConfigDict(frozen=True, from_attributes=True, use_attribute_docstrings=True)
-
-
-class Progress(Record):
-    epoch: int
-    """The one under way, from 1; 0 before training starts."""
-    epochs: int
-    step: int
-    """Steps finished, over the whole job."""
-    steps: int
-    seconds_left: float | None = None
+class Progress(engine.Progress):
     jobs_ahead: int | None = None
     """While queued: its owner's jobs of its type that are running or will start before it."""
     waiting: str | None = None
     """While queued: why."""
 
 
-class Epoch(Record):
-    epoch: int
-    seconds: float
-    """Training alone, until the device has finished."""
-    eval_seconds: float
-    steps: int
-    loss: float
-    accuracy: float
-    """From 0 to 1, on images that were not trained on."""
-    balanced_accuracy: float
-    balanced_loss: float
-    split: SplitName
+class Epoch(engine.Epoch):
     finished_at: datetime
 
 
-class Score(Record):
-    accuracy: float
-    balanced_accuracy: float
-    size: int
-
-
-class Result(Record):
-    accuracy: float
-    balanced_accuracy: float
-    split: SplitName
-    split_size: int
-    test: Score | None
-    """Where the job has a test split beside its validation split."""
-    plain_accuracy: float | None = None
-    """Without `test_augment`, where the job has it."""
-    kept_epoch: int
-    """The epoch whose weights are the model's, and whose scores these are."""
-    stopped_early: bool
-    warnings: tuple[str, ...]
-    train_seconds: float
-    eval_seconds: float
-    setup_seconds: float
-    """Loading the dataset, compiling and copying to the device."""
-    device: str
+class Result(engine.Result):
     build: str
     """The version of convforge. The same spec, device and build give the same weights."""
-    weights_sha256: str
 
 
 class Failure(Record):

@@ -17,8 +17,9 @@ from convforge_engine.errors import InvalidSpecError
 from convforge_engine.export import export
 from convforge_engine.prediction import Predictor
 from convforge_engine.presets import complete, total_steps
+from convforge_engine.records import Epoch
 from convforge_engine.spec import Dense, Optimizer, TrainingSpec, Views
-from convforge_engine.training import Epoch, train
+from convforge_engine.training import train
 from tests.engine.random_networks import EVERY_FEATURE, random_dataset
 
 CPU = Cpu(threads=2)

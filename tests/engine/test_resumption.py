@@ -1,7 +1,6 @@
 """A run that is stopped at a checkpoint goes on as if it never was."""
 
 from contextlib import closing
-from dataclasses import replace
 
 import pytest
 
@@ -9,7 +8,8 @@ from convforge_engine import training
 from convforge_engine.cpu.device import Cpu
 from convforge_engine.data.dataset import Shape
 from convforge_engine.errors import InvalidModelError
-from convforge_engine.resumption import Checkpoint, Epoch
+from convforge_engine.records import Epoch
+from convforge_engine.resumption import Checkpoint
 from convforge_engine.spec import Augment, Conv, Dense, Optimizer, TrainingSpec
 from tests.engine.random_networks import EVERY_FEATURE, random_dataset
 
@@ -59,8 +59,8 @@ def test_a_run_stopped_after_every_step_ends_as_an_undisturbed_one(monkeypatch, 
 
     assert scores(events) == scores(expected)
     finished, undisturbed = events[-1], expected[-1]
-    untimed = {"train_seconds": 0, "eval_seconds": 0, "setup_seconds": 0}
-    assert replace(finished.result, **untimed) == replace(undisturbed.result, **untimed)
+    times = {"train_seconds", "eval_seconds", "setup_seconds"}
+    assert finished.result.model_dump(exclude=times) == undisturbed.result.model_dump(exclude=times)
     assert finished.report == undisturbed.report
     assert finished.result.stopped_early == ("patience" in fields)
 

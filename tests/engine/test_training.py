@@ -11,8 +11,9 @@ from convforge_engine.cpu.bench import Bench
 from convforge_engine.cpu.device import Cpu
 from convforge_engine.data.dataset import Shape
 from convforge_engine.errors import DivergedError, OutOfMemoryError
+from convforge_engine.records import Epoch, Progress
 from convforge_engine.spec import Augment, Conv, Dense, Optimizer, TrainingSpec
-from convforge_engine.training import Epoch, Finished, Progress, train
+from convforge_engine.training import Finished, train
 from tests.engine.random_networks import EVERY_FEATURE, random_case, random_dataset
 
 CPU = Cpu(threads=2)

@@ -5,8 +5,9 @@ from typing import Any
 from fastapi import APIRouter
 
 from convforge_engine.presets import PRESETS
+from convforge_engine.records import Record
 from convforge_engine.spec import Block
-from convforge_server.records import Page, Record
+from convforge_server.records import Page
 from convforge_server.routes.parameters import UsePaging
 
 router = APIRouter(tags=["presets"])

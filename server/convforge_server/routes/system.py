@@ -12,9 +12,10 @@ from fastapi.responses import PlainTextResponse
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 from sqlalchemy.exc import SQLAlchemyError
 
+from convforge_engine.records import Record
 from convforge_server import VERSION
 from convforge_server.problems import database_failed
-from convforge_server.records import Page, Record, Worker
+from convforge_server.records import Page, Worker
 from convforge_server.routes.parameters import UseAdmin, UseCaller, UsePaging, UseServices
 from convforge_server.settings import MB
 from convforge_server.store.database import is_postgres, read_all

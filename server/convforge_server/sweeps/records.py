@@ -6,9 +6,10 @@ from typing import Annotated, Any, Literal
 from pydantic import Discriminator, Field, Tag
 
 from convforge_engine.data.dataset import SplitName
+from convforge_engine.records import Record
 from convforge_engine.report import Interval
 from convforge_engine.spec import MAX_SEED, Strict
-from convforge_server.records import MAX_NAME, Failure, Record, Status
+from convforge_server.records import MAX_NAME, Failure, Status
 
 MAX_RUNS = 20_000
 MAX_SETTINGS = 1000

@@ -4,7 +4,7 @@ import math
 import time
 from datetime import UTC, datetime
 
-from convforge_engine import resumption, training
+from convforge_engine import records as engine
 from convforge_server.jobs import Jobs
 from convforge_server.queue import Attempt
 from convforge_server.records import Epoch, Progress
@@ -21,10 +21,10 @@ class Reporter:
         self._written_at = -math.inf
         self.final_progress = progress  # should the latest epoch be the last
 
-    def report(self, event: training.Progress | resumption.Epoch) -> bool:
+    def report(self, event: engine.Progress | engine.Epoch) -> bool:
         """Returns whether the job should go on."""
         epoch = None
-        if isinstance(event, training.Progress):
+        if isinstance(event, engine.Progress):
             self._progress = Progress.model_validate(event)
         else:
             self._progress = self._progress_after(event)
@@ -38,7 +38,7 @@ class Reporter:
         self._written_at = time.monotonic()
         return self._jobs.report(self._attempt, self._progress, epoch)
 
-    def _progress_after(self, epoch: resumption.Epoch) -> Progress:
+    def _progress_after(self, epoch: engine.Epoch) -> Progress:
         epochs = self._progress.epochs
         return Progress(
             epoch=min(epoch.epoch + 1, epochs),

@@ -8,10 +8,11 @@ from collections.abc import Callable, Generator
 from contextlib import closing
 from typing import TypeVar
 
+from convforge_engine import records as engine
 from convforge_engine import start, training
 from convforge_engine.backend import Device
 from convforge_engine.errors import GpuFaultError, InvalidModelError, OutOfMemoryError
-from convforge_engine.resumption import Checkpoint, Epoch
+from convforge_engine.resumption import Checkpoint
 from convforge_server import VERSION
 from convforge_server.logs import about
 from convforge_server.queue import Attempt
@@ -182,7 +183,7 @@ class _Turn:
     def _checkpoint_due(self) -> bool:
         return self._must_leave() or time.monotonic() >= self._checkpoint_at
 
-    def _handle(self, event: training.Progress | Epoch | Checkpoint) -> bool:
+    def _handle(self, event: engine.Progress | engine.Epoch | Checkpoint) -> bool:
         """Returns whether to go on, if only as far as the next checkpoint."""
         if isinstance(event, Checkpoint):
             if not self._save(event):
