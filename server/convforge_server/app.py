@@ -8,7 +8,6 @@ from convforge_server import VERSION
 from convforge_server.access import PUBLIC_PATHS, Access
 from convforge_server.guard import Guard
 from convforge_server.metrics import Metrics
-from convforge_server.pictures import Pictures
 from convforge_server.predictions import Predictors
 from convforge_server.problems import Problem, documented, handle_problems
 from convforge_server.routes import (
@@ -51,7 +50,6 @@ def create_app(services: Services, streams: Streams, access: Access) -> FastAPI:
     app.state.services = services
     app.state.streams = streams
     app.state.predictors = Predictors(services)
-    app.state.pictures = Pictures(services.arrays)
     app.state.access = access
     app.state.metrics = Metrics(services)
     app.add_middleware(Guard, access=access, upload_bytes=services.settings.limits.upload_bytes)

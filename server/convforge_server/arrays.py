@@ -1,12 +1,15 @@
 """A dataset's arrays, as the engine sees them."""
 
+import threading
 import zipfile
 from collections.abc import Iterator
+from functools import cache
 
 import numpy as np
 
 from convforge_engine.data import stored
 from convforge_engine.data.dataset import Dataset
+from convforge_engine.data.distant import DistantDataset, Source, open_distant
 from convforge_engine.data.named import NAMED, load_named
 from convforge_server.files import Files
 from convforge_server.settings import Settings
@@ -20,6 +23,8 @@ class Arrays:
         self._settings = settings
         self._queries = queries
         self._files = files
+        self._built_in = cache(self.load)  # unpacking one takes seconds; all four take 300 MB
+        self._unpacking = {name: threading.Lock() for name in NAMED}
 
     def key(self, dataset_id: str) -> str:
         """The same for all of one owner's uploads with the same content."""
@@ -31,6 +36,23 @@ class Arrays:
                 return stored.load(folder)
         downloads = self._settings.data_dir / "datasets"
         return load_named(key, search_dir=self._settings.dataset_dir, cache_dir=downloads)
+
+    def shared(self, key: str) -> Dataset:
+        """For requests, which all get the same copy of a built-in dataset."""
+        if key not in NAMED:
+            return self.load(key)
+        with self._unpacking[key]:
+            return self._built_in(key)
+
+    def browse(self, key: str) -> Dataset | DistantDataset:
+        """For a few of its images. `load` would download all of an upload that is in S3."""
+        if key in NAMED:
+            return self.shared(key)
+        source = Source(
+            whole=lambda name: self._files.read(f"{key}/{name}"),
+            spans=lambda name, spans: self._files.read_spans(f"{key}/{name}", spans),
+        )
+        return open_distant(source)
 
 
 class _Outlet(list[bytes]):

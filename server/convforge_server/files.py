@@ -6,7 +6,7 @@ A key is a relative path. Whatever goes wrong is raised as an `OSError`.
 import os
 import shutil
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any
@@ -30,6 +30,10 @@ class Files(ABC):
 
     @abstractmethod
     def read(self, key: str) -> bytes: ...
+
+    @abstractmethod
+    def read_spans(self, key: str, spans: Sequence[range]) -> list[bytes]:
+        """Only these bytes of it. A span that runs past its end comes short."""
 
     @abstractmethod
     def move_in(self, folder: Path, key: str) -> None:
@@ -77,6 +81,10 @@ class _Folder(Files):
 
     def read(self, key: str) -> bytes:
         return (self._root / key).read_bytes()
+
+    def read_spans(self, key: str, spans: Sequence[range]) -> list[bytes]:
+        with (self._root / key).open("rb") as file:
+            return [os.pread(file.fileno(), len(span), span.start) for span in spans]
 
     def move_in(self, folder: Path, key: str) -> None:
         shutil.move(folder, stored := self._place(key), copy_function=shutil.copyfile)
@@ -139,6 +147,15 @@ class _Bucket(Files):
     def read(self, key: str) -> bytes:
         with self._s3() as s3:
             return bytes(s3.cat_file(f"{self._root}/{key}"))
+
+    def read_spans(self, key: str, spans: Sequence[range]) -> list[bytes]:
+        starts, stops = [span.start for span in spans], [span.stop for span in spans]
+        with self._s3() as s3:
+            pieces = s3.cat_ranges([f"{self._root}/{key}"] * len(spans), starts, stops)
+            for piece in pieces:
+                if isinstance(piece, Exception):  # it returns them
+                    raise piece
+            return list(pieces)
 
     def move_in(self, folder: Path, key: str) -> None:
         with self._s3() as s3:

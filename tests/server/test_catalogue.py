@@ -1,5 +1,6 @@
 import json
 import re
+from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 
@@ -31,3 +32,9 @@ def test_the_openapi_document_is_whole_and_its_examples_are_accepted(http):
         for example in body["examples"].values()
     ]
     assert statuses == [201, 201, 201]
+
+
+def test_requests_that_come_together_unpack_a_built_in_dataset_once(services):
+    with ThreadPoolExecutor(4) as threads:
+        first, *rest = threads.map(services.arrays.shared, ["digits"] * 4)
+    assert all(each is first for each in [*rest, services.arrays.browse("digits")])

@@ -7,7 +7,12 @@ from contextlib import ExitStack
 import pytest
 from sqlalchemy.exc import IntegrityError
 
+from convforge_engine.data import stored
+from convforge_engine.data.ingest import ingest
+from convforge_engine.data.members import Member
+from convforge_engine.errors import DatasetError
 from convforge_server.errors import StartupError
+from convforge_server.pictures import class_samples
 from convforge_server.postgres_bell import PostgresBell
 from convforge_server.queue import Attempt, Entry
 from convforge_server.settings import read_settings
@@ -17,6 +22,7 @@ from convforge_server.store.inserts import insert_and_read
 from convforge_server.store.tables import datasets
 from tests.backends import free_ports
 from tests.live_server import ENDLESS, QUICK, LiveServer, under_way, until
+from tests.photos import photos, written
 
 
 def test_servers_start_together_and_each_serves_the_others_jobs(postgres, tmp_path):
@@ -72,6 +78,28 @@ def test_a_store_keeps_files_and_folders_apart_by_key(request, open_services, tm
     assert files.read("jobs/ab/one") == b"jobs/ab/one"
     with pytest.raises(FileNotFoundError):
         files.read("jobs/a/one")
+
+
+def test_a_few_pictures_come_from_s3_without_the_rest(s3, open_services, tmp_path, monkeypatch):
+    folder = written(tmp_path / "photos", files := photos(40))
+    members = [Member(name, folder / name, 0, len(content)) for name, content in files.items()]
+    ingest(members, tmp_path / "arrays")
+    services, whole = open_services(tmp_path, **s3.new_bucket()), stored.load(tmp_path / "arrays")
+    services.files.move_in(tmp_path / "arrays", "datasets/a")
+    fetched, filesystem = [], services.files._filesystem
+    call = filesystem._call_s3
+
+    async def metered(method, *arguments, **options):
+        answer = await call(method, *arguments, **options)
+        fetched.append(answer["ContentLength"] if method == "get_object" else 0)
+        return answer
+
+    monkeypatch.setattr(filesystem, "_call_s3", metered)
+    assert class_samples(services.arrays.browse("datasets/a"), 1, 3) == class_samples(whole, 1, 3)
+    assert 0 < sum(fetched) < whole.splits["train"].images.nbytes / 5
+    services.files.delete("datasets/a/train.images.npy")
+    with pytest.raises(DatasetError, match="missing or damaged"):
+        class_samples(services.arrays.browse("datasets/a"), 1, 3)
 
 
 def test_a_store_is_used_only_with_its_own_database(open_services, postgres, tmp_path):

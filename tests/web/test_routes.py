@@ -48,6 +48,13 @@ def test_samples_are_the_uploaded_images_a_page_of_classes_at_a_time(server, htt
     assert problem(http.get(route, params={"after": "pink"}), 422)["errors"][0]["field"] == "after"
 
 
+def test_a_page_of_samples_is_bounded_however_many_are_asked_for(server, http):
+    images = enumerate(photos(44, size=(4, 4)).values())
+    dataset = upload(server, {f"kind{n % 66}/{n}.png": content for n, content in images})
+    page = http.get(f"/datasets/{dataset}/samples", params={"limit": 1000, "images": 16}).json()
+    assert (len(page["data"]), page["has_more"]) == (64, True)
+
+
 def test_a_large_image_is_shrunk_and_keeps_its_shape(server, http):
     dataset = upload(server, photos(2, size=(100, 200)), size="100x200x3")
     sample = http.get(f"/datasets/{dataset}/samples").json()["data"][0]["images"][0]

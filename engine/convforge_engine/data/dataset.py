@@ -1,7 +1,7 @@
 """A dataset in memory, and the facts about it that are known without loading it."""
 
 import hashlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Literal, NamedTuple
@@ -57,6 +57,9 @@ class Split:
 
     def name(self, index: int) -> str:
         return f"image {index}" if self.names is None else str(self.names[index])
+
+    def images_at(self, indexes: Sequence[int]) -> NDArray[np.uint8]:
+        return self.images.take(indexes, axis=0)
 
     @cached_property
     def digests(self) -> Digests:

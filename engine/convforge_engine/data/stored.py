@@ -1,7 +1,8 @@
 """A dataset on disk: a summary, and for each split its images, labels, hashes and names."""
 
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
@@ -79,20 +80,31 @@ def write_summary(folder: Path, summary: Summary) -> None:
 
 def load(folder: Path) -> Dataset:
     """The images are mapped, not read: they take memory only as they are used."""
-    try:
-        fields = json.loads((folder / SUMMARY).read_bytes())
-        if fields["version"] != VERSION:
-            raise DatasetError(
-                f"This dataset is stored in format {fields['version']}, and this version of "
-                f"convforge reads format {VERSION}. Upgrade convforge, or upload it again."
-            )
-        info = Summary.model_validate(fields).info
+    with explaining_damage():
+        info = info_in((folder / SUMMARY).read_bytes())
         splits = {name: _load_split(folder, name) for name in info.splits}
-    except (OSError, ValueError, KeyError, EOFError) as error:
+    return Dataset(info.classes, splits, info.held_out)
+
+
+def info_in(summary: bytes) -> DatasetInfo:
+    fields = json.loads(summary)
+    if fields["version"] != VERSION:
+        raise DatasetError(
+            f"This dataset is stored in format {fields['version']}, and this version of "
+            f"convforge reads format {VERSION}. Upgrade convforge, or upload it again."
+        )
+    return Summary.model_validate(fields).info
+
+
+@contextmanager
+def explaining_damage() -> Iterator[None]:
+    """Any other `OSError` may pass, and is no reason to delete a dataset."""
+    try:
+        yield
+    except (FileNotFoundError, ValueError, KeyError, EOFError) as error:
         raise DatasetError(
             "This dataset's stored files are missing or damaged. Delete it and upload it again."
         ) from error
-    return Dataset(info.classes, splits, info.held_out)
 
 
 def _load_split(folder: Path, split: SplitName) -> Split:

@@ -91,7 +91,7 @@ def unshare_dataset(dataset_id: str, services: UseServices, admin: UseAdmin) -> 
 def download_arrays(dataset_id: str, services: UseServices, caller: UseCaller) -> Response:
     """What the engine sees, as .npz: `x_SPLIT` (uint8 NHWC), `y_SPLIT` (indexes into `classes`)."""
     dataset_id = services.dataset_queries.trainable(dataset_id, caller).id
-    dataset = services.arrays.load(services.arrays.key(dataset_id))
+    dataset = services.arrays.shared(services.arrays.key(dataset_id))
     headers = attachment("arrays.npz")
     return StreamingResponse(stream_npz(dataset), media_type=Download.media_type, headers=headers)
 

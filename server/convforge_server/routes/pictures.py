@@ -3,14 +3,21 @@
 They are data URLs within JSON, because a browser sends no token when it loads an image.
 """
 
+from collections.abc import Sequence
 from typing import Annotated, Literal
 
 from anyio import CapacityLimiter, to_thread
-from fastapi import APIRouter, Query, Request
+from fastapi import APIRouter, Query
 
 from convforge_engine.report import Report
 from convforge_server.errors import InvalidError, NotFoundError
-from convforge_server.pictures import ClassSamples, PicturedMistake, Pictures
+from convforge_server.pictures import (
+    MAX_PICTURES,
+    ClassSamples,
+    PicturedMistake,
+    class_samples,
+    mistake_pictures,
+)
 from convforge_server.records import JobSpec, Page
 from convforge_server.routes.parameters import UseCaller, UsePaging, UseServices
 
@@ -22,14 +29,13 @@ LOADING = CapacityLimiter(4)  # threads of their own, since a dataset may have t
 @router.get("/datasets/{dataset_id}/samples", tags=["datasets"])
 async def list_samples(
     dataset_id: str,
-    request: Request,
     services: UseServices,
     caller: UseCaller,
     paging: UsePaging,
     images: Annotated[int, Query(ge=1, le=16, description="Of each class.")] = 8,
 ) -> Page[ClassSamples]:
-    """Each class, in the order of `classes`, with its size and a few of its images."""
-    pictures: Pictures = request.app.state.pictures
+    """Each class, in the order of `classes`, with its size and a few of its images. A page
+    has fewer classes than `limit` where they would come to over 1,024 images."""
 
     def answer() -> Page[ClassSamples]:
         dataset = services.dataset_queries.trainable(dataset_id, caller)
@@ -37,8 +43,10 @@ async def list_samples(
         if paging.after and paging.after not in classes:
             raise InvalidError("invalid_request", "Give one of the dataset's classes.", "after")
         rest = range(classes.index(paging.after) + 1 if paging.after else 0, len(classes))
-        data = pictures.samples(services.arrays.key(dataset.id), rest[: paging.limit], images)
-        return Page(data=data, has_more=len(rest) > paging.limit)
+        labels = rest[: min(paging.limit, MAX_PICTURES // images)]
+        arrays = services.arrays.browse(services.arrays.key(dataset.id))
+        data = [class_samples(arrays, label, images) for label in labels]
+        return Page(data=data, has_more=len(rest) > len(labels))
 
     return await to_thread.run_sync(answer, limiter=LOADING)
 
@@ -46,7 +54,6 @@ async def list_samples(
 @router.get("/jobs/{job_id}/mistakes", tags=["trained models"])
 async def list_mistakes(
     job_id: str,
-    request: Request,
     services: UseServices,
     caller: UseCaller,
     split: Annotated[
@@ -54,7 +61,6 @@ async def list_mistakes(
     ] = None,
 ) -> Page[PicturedMistake]:
     """The report's mistakes, the worst first, each with its picture."""
-    pictures: Pictures = request.app.state.pictures
 
     def answer() -> Page[PicturedMistake]:
         report = Report.model_validate_json(services.queries.report(job_id, caller))
@@ -65,10 +71,10 @@ async def list_mistakes(
         try:
             key = services.arrays.key(services.dataset_queries.trainable(spec.dataset, caller).id)
         except NotFoundError:
-            found: list[str | None] = [None] * len(scored.mistakes)
+            found: Sequence[str | None] = [None] * len(scored.mistakes)
         else:
             redrawn = bool(spec.parent or spec.validation_fraction)
-            found = pictures.mistakes(key, scored.split, tuple(scored.mistakes), redrawn)
+            found = mistake_pictures(services.arrays.browse(key), scored, redrawn=redrawn)
         pairs = zip(scored.mistakes, found, strict=True)
         data = [PicturedMistake(**vars(mistake), picture=picture) for mistake, picture in pairs]
         return Page(data=data, has_more=False)
