@@ -11,6 +11,7 @@ from convforge_server.errors import InvalidError
 from convforge_server.sweeps.records import MAX_RUNS, MAX_SETTINGS, SweepSpec, Values
 
 MAX_DEPTH = 5  # the grid, a field, one of its values, a block, a block's field
+MAX_VALUE_CHARACTERS = 8000  # as JSON, in one setting; the largest model takes about 5,000
 
 
 def spelled_out(request: SweepSpec) -> tuple[SweepSpec, list[int]]:
@@ -38,6 +39,9 @@ def spelled_out(request: SweepSpec) -> tuple[SweepSpec, list[int]]:
     for path, values in grid.items():
         if any(values.index(value) < place for place, value in enumerate(values)):
             raise _invalid(f"grid.{path}", "A value is listed twice.")
+    # The summary and the table repeat each value, even a part of it that another field replaces.
+    if sum(max(map(len, map(as_text, values))) for values in grid.values()) > MAX_VALUE_CHARACTERS:
+        raise _invalid("grid", f"A setting may have {MAX_VALUE_CHARACTERS:,} characters at most.")
     return request.model_copy(update={"seeds": seeds}), seeds
 
 
