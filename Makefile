@@ -8,6 +8,9 @@ DRIVER_EXTRA := $(shell nvidia-smi --query-gpu=driver_version --format=csv,nohea
 # The tests compile every kernel, which takes a CUDA extra but no GPU.
 TEST_EXTRA := $(or $(DRIVER_EXTRA),$(if $(filter Linux,$(shell uname)),cuda13))
 CUDA_SOURCES := $(shell find benchmarks engine tests -name '*.cu' -o -name '*.cuh')
+# For the dashboard's scripts. It does not come from pip, so it may be missing.
+WEB := server/convforge_server/web
+BIOME := $(or $(shell command -v biome),echo Skipped, as it is not installed: biome)
 
 .PHONY: demo test pytest lint format
 
@@ -23,6 +26,7 @@ lint: .venv/test-installed
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/clang-format --dry-run -Werror $(CUDA_SOURCES)
+	$(BIOME) ci --error-on-warnings $(WEB)
 	$(BIN)/lint-imports --no-cache --no-logo
 	$(BIN)/mypy
 
@@ -30,6 +34,7 @@ format: .venv/test-installed
 	$(BIN)/ruff check --fix-only
 	$(BIN)/ruff format
 	$(BIN)/clang-format -i $(CUDA_SOURCES)
+	$(BIOME) format --write $(WEB)
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv

@@ -42,7 +42,9 @@ async function walk(entry) {
   }
   const reader = entry.createReader();
   const children = [];
-  for (let batch; (batch = await new Promise(reader.readEntries.bind(reader))).length;) {
+  while (true) {
+    const batch = await new Promise(reader.readEntries.bind(reader));
+    if (!batch.length) break;
     children.push(...batch.filter(({ name }) => !name.startsWith(".")));
   }
   children.sort((one, other) => (one.name < other.name ? -1 : 1));
