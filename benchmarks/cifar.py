@@ -55,16 +55,12 @@ def _variants(spec: dict[str, Any]) -> dict[str, dict[str, Any]]:
     def convs(**fields: str) -> list[dict[str, Any]]:
         return [block | fields if block["type"] == "conv" else block for block in blocks]
 
-    adamw = {"optimizer": {"name": "adamw", "learning_rate": 0.01}, "warmup": 0.15}
-    whitened = {"model": [{"type": "whiten"}, *blocks]}
     changes: dict[str, dict[str, Any]] = {
         "As it is": {},
         "Random initialisation": {"model": convs(init="random")},
         "ReLU": {"model": convs(activation="relu")},
         "No colour jitter": {"augment": spec["augment"] | {"brightness": 0.0, "contrast": 0.0}},
-        "Whitening": whitened,
-        "AdamW": adamw,
-        "AdamW and whitening": adamw | whitened,
+        "AdamW": {"optimizer": {"name": "adamw", "learning_rate": 0.01}, "warmup": 0.15},
     }
     return {label: recipe | change for label, change in changes.items()}
 

@@ -25,7 +25,7 @@ class TorchLayer(torch.nn.Module):  # type: ignore[misc]
         self.global_pool = layer.global_pool
         weights = torch.tensor(layer.weights(parameters), dtype=dtype)
         weights = weights.flatten(1) if self.flattens else weights.permute(0, 3, 1, 2)
-        self.weights = torch.nn.Parameter(weights, layer.trained)
+        self.weights = torch.nn.Parameter(weights)
         biases = torch.tensor(layer.biases(parameters), dtype=dtype)
         self.biases, self.norm = None, None
         if layer.has_norm:
@@ -35,7 +35,7 @@ class TorchLayer(torch.nn.Module):  # type: ignore[misc]
             values = map(torch.tensor, (layer.biases(parameters), *layer.norm(parameters)))
             norm.load_state_dict(dict(zip(names, values, strict=True)), strict=False)
         else:
-            self.biases = torch.nn.Parameter(biases, layer.trained)
+            self.biases = torch.nn.Parameter(biases)
 
     def forward(self, values: torch.Tensor) -> torch.Tensor:
         if self.flattens:

@@ -82,7 +82,7 @@ def _view(graph: _Graph, maps: str, image: Shape, offset: int, mirrored: bool) -
 def _linear(graph: _Graph, layer: Layer, parameters: Floats, values: str, shape: Shape) -> str:
     """A layer up to its activation. `shape` is its input's, before any flattening."""
     weights, biases = layer.weights(parameters), layer.biases(parameters)
-    if not layer.name.startswith(("conv", "whiten")):
+    if not layer.name.startswith("conv"):
         # Our maps are flattened by row, column, then channel; these by channel first.
         matrix = weights.reshape(-1, *shape).transpose(0, 3, 1, 2).reshape(layer.filters, -1)
         return graph.add("Gemm", graph.add("Flatten", values), matrix, biases, transB=1)

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from convforge_engine.data.dataset import Shape
 from convforge_engine.errors import InvalidSpecError
 from convforge_engine.randomness import Purpose, draw, fill_evenly
-from convforge_engine.spec import Activation, Block, Conv, Dense, GlobalPool, Whiten
+from convforge_engine.spec import Activation, Block, Conv, Dense, GlobalPool
 
 Floats = NDArray[np.float32]
 
@@ -50,11 +50,7 @@ class Layer:
     has_norm: bool = False
     residual: int | None = None  # the index of the layer whose output is added to this one's
     global_pool: Literal["max", "average"] | None = None
-    init: Literal["random", "identity", "whiten"] = "random"
-
-    @property
-    def trained(self) -> bool:
-        return self.init != "whiten"
+    init: Literal["random", "identity"] = "random"
 
     @property
     def padding(self) -> int:
@@ -131,16 +127,10 @@ class Network:
         return any(layer.has_norm for layer in self.layers)
 
     @property
-    def first_trained(self) -> int:
-        """The index of the layer at which the backward pass ends."""
-        return int(not self.layers[0].trained)
-
-    @property
     def training_flop(self) -> int:
-        """For one image: the forward pass, and whichever gradients are needed."""
-        products = [layer.multiplications for layer in self.layers]
-        trained = products[self.first_trained :]
-        return 2 * (sum(products) + sum(trained) + sum(trained[1:]))
+        """For one image: the forward pass and both gradients. The image itself needs none."""
+        products = 3 * sum(layer.multiplications for layer in self.layers)
+        return 2 * (products - self.layers[0].multiplications)
 
     @property
     def largest_map(self) -> int:
@@ -224,13 +214,10 @@ def build_network(blocks: Sequence[Block], image: Shape, classes: int) -> Networ
     return Network(image, tuple(blocks), (*layers, classifier))
 
 
-def _layer(block: Whiten | Conv | Dense, name: str, shape: Shape, offset: int) -> Layer:
+def _layer(block: Conv | Dense, name: str, shape: Shape, offset: int) -> Layer:
     layer = partial(Layer, name, offset=offset, activation=block.activation)
     if isinstance(block, Dense):
         return layer(Shape(1, 1, shape.size), block.units, dropout=block.dropout)
-    if isinstance(block, Whiten):
-        filters = 2 * block.kernel**2 * shape.channels
-        return layer(shape, filters, kernel=block.kernel, init="whiten")
     return layer(
         shape,
         block.filters,
@@ -243,8 +230,6 @@ def _layer(block: Whiten | Conv | Dense, name: str, shape: Shape, offset: int) -
 
 
 def _check_order(block: Block, before: Block | None, field: str) -> None:
-    if isinstance(block, Whiten) and before:
-        raise InvalidSpecError(field, "A whiten block works on the image. Put it first.")
     if isinstance(block, GlobalPool) and not isinstance(before, Conv):
         raise InvalidSpecError(field, "A global_pool block must come right after a conv block.")
     if isinstance(block, Conv) and isinstance(before, Dense | GlobalPool):

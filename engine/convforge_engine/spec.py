@@ -25,17 +25,6 @@ class Strict(BaseModel):
 Activation = Literal["relu", "gelu"]
 
 
-class Whiten(Strict):
-    """A first block that is never trained: a valid convolution that decorrelates image patches.
-
-    Its filters are the patches' scaled principal components and their negations.
-    """
-
-    type: Literal["whiten"] = "whiten"
-    kernel: int = Field(default=2, ge=1, le=7)
-    activation: Activation = "gelu"
-
-
 class Conv(Strict):
     """Convolution, max pool, batch norm, the activation, then the residual."""
 
@@ -73,7 +62,7 @@ class Dense(Strict):
     activation: Activation = "relu"
 
 
-Block = Annotated[Whiten | Conv | GlobalPool | Dense, Field(discriminator="type")]
+Block = Annotated[Conv | GlobalPool | Dense, Field(discriminator="type")]
 PresetName = Literal["paper", "lenet", "sprint", "vgg", "photo", "resnet9", "cifar"]
 Model = Annotated[
     Annotated[PresetName, Tag("preset")]

@@ -13,7 +13,6 @@ from convforge_engine.data.holdout import for_scoring
 from convforge_engine.errors import InvalidSpecError
 from convforge_engine.network import Floats, Network
 from convforge_engine.spec import TrainingSpec
-from convforge_engine.whitening import whitening_filters
 
 Copies = dict[SplitName, NDArray[np.bool_]]
 
@@ -50,18 +49,16 @@ def job_dataset(spec: TrainingSpec, dataset: Dataset, parent: TrainedModel | Non
 
 
 def first_parameters(
-    network: Network, seed: int, dataset: Dataset, parent: TrainedModel | None
+    network: Network, seed: int, classes: tuple[str, ...], parent: TrainedModel | None
 ) -> Floats:
     """A parent's classifier carries over by class name; other classes start anew."""
-    parameters, first = network.initial_parameters(seed), network.layers[0]
+    parameters = network.initial_parameters(seed)
     if parent is None:
-        if not first.trained:
-            first.weights(parameters)[:] = whitening_filters(dataset, first.kernel)
         return parameters
     new, old = network.layers[-1], parent.network.layers[-1]
     parameters[: new.offset] = parent.parameters[: old.offset]
     known = {name: index for index, name in enumerate(parent.classes)}
-    for index, name in enumerate(dataset.classes):
+    for index, name in enumerate(classes):
         if name in known:
             new.weights(parameters)[index] = old.weights(parent.parameters)[known[name]]
             new.biases(parameters)[index] = old.biases(parent.parameters)[known[name]]

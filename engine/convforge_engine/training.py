@@ -59,7 +59,7 @@ def train(
         copies = start.copies(dataset)
         with device.open(network, spec, dataset) as backend:
             if resume is None:
-                parameters = start.first_parameters(network, spec.seed, dataset, parent)
+                parameters = start.first_parameters(network, spec.seed, dataset.classes, parent)
                 resume = Checkpoint(Position(), State.starting_at(parameters), kept=None)
             run = _Run(spec, dataset, backend, device.name, resume)
             del resume  # as large as three models

@@ -18,12 +18,11 @@ from convforge_engine.spec import (
     Optimizer,
     TrainingSpec,
     Views,
-    Whiten,
 )
 
 EVERY_FEATURE = {
     "model": [
-        Whiten(),
+        Conv(filters=5, kernel=2, pool=1, padding="valid", activation="gelu"),
         Conv(filters=6, norm=True, activation="gelu", init="identity"),
         Conv(filters=6, pool=1, norm=True, residual=1),
         GlobalPool(),
@@ -49,8 +48,6 @@ class Case:
             weights = layer.weights(parameters)
             weights[:] = generator.normal(0, layer.fan_in**-0.5, weights.shape)
             layer.biases(parameters)[:] = generator.normal(0.1, 0.1, layer.filters)
-            if not layer.trained:
-                layer.biases(parameters)[:] = 0
             if layer.has_norm:
                 scales, means, variances = layer.norm(parameters)
                 signs = generator.choice([1, 1, 1, -1], layer.filters)
@@ -70,7 +67,7 @@ class Case:
 def random_case(seed, *, largest_side=20, most_filters=20, largest_batch=24, rich=False):
     """Covers every kernel, padding and pool, images down to 1x1, and no blocks at all.
 
-    `rich` adds norm, GELU, residuals, global pools, whitening, Muon, colour jitter and views.
+    `rich` adds norm, GELU, residuals, global pools, Muon, colour jitter and views.
     """
     choose = random.Random(seed)
     network = (_rich_network if rich else _random_network)(choose, largest_side, most_filters)
@@ -181,9 +178,10 @@ def _rich_network(choose, largest_side, most_filters):
     while True:
         sides = choose.randint(1, largest_side), choose.randint(1, largest_side)
         image = Shape(*sides, choose.choice([1, 2, 3, 3, 4]))
-        blocks = maybe(0.3, Whiten(kernel=choose.randint(1, 3), activation=activation()))
+        plain = {"filters": 24, "padding": "valid", "pool": 1}
+        blocks = maybe(0.3, Conv(**plain, kernel=choose.randint(1, 3), activation=activation()))
         if blocks:
-            blocks += maybe(0.2, *residual(2 * blocks[0].kernel ** 2 * image.channels))
+            blocks += maybe(0.2, *residual(24))
         for _ in range(choose.randint(1, 2)):
             blocks.append(conv())
             blocks += maybe(0.4, *residual(blocks[-1].filters))

@@ -58,7 +58,7 @@ def test_gradients_match_finite_differences(seed, rich):
         passes.backward(network, parameters, *forward(parameters)[1:], found.__setitem__)
     )
 
-    assert sorted(found) == [index for index, each in enumerate(network.layers) if each.trained]
+    assert sorted(found) == list(range(len(network.layers)))
     for index, (patches, unpooled, biases) in found.items():
         layer = network.layers[index]
         parts = {layer.weights: weight_gradient(layer, patches, unpooled), layer.biases: biases}

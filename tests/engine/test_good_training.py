@@ -167,15 +167,10 @@ def test_a_job_starts_where_its_parent_ended_whatever_its_classes_and_brightness
     np.testing.assert_allclose(after / after.sum(axis=1, keepdims=True), before, rtol=1e-4)
 
 
-def test_a_job_keeps_its_parents_whitening_and_takes_over_its_norms():
+def test_a_job_takes_over_its_parents_norms():
     parent = run(SOURCE, **EVERY_FEATURE, epochs=1)[1].model
-    darker, whiten = uploaded(Split(TEST.images // 2, TEST.labels)), parent.network.layers[0]
-
-    first = start.first_parameters(parent.network, 2, darker, parent)
-    child = run(darker, parent, epochs=1)[1].model
-
+    first = start.first_parameters(parent.network, 2, SOURCE.classes, parent)
     assert np.array_equal(first, parent.parameters)
-    assert np.array_equal(child.parameters[: whiten.end], parent.parameters[: whiten.end])
 
 
 def test_no_job_is_scored_on_images_that_an_ancestor_trained_on(parent):

@@ -6,16 +6,14 @@ import numpy as np
 import pytest
 from safetensors import safe_open
 
-from convforge_engine import start
 from convforge_engine.checkpoint import TrainedModel
-from convforge_engine.cpu.inputs import normalised
 from convforge_engine.cpu.operations import Patches, convolve
 from convforge_engine.cpu.passes import logits
 from convforge_engine.data.dataset import Shape
 from convforge_engine.network import build_network
 from convforge_engine.presets import PRESETS
-from convforge_engine.spec import Conv, Whiten
-from tests.engine.random_networks import random_case, random_dataset
+from convforge_engine.spec import Conv
+from tests.engine.random_networks import random_case
 
 PAPER = build_network(PRESETS["paper"].blocks, Shape(28, 28, 1), 10)
 
@@ -65,30 +63,6 @@ def test_identity_filters_pass_their_channels_on(filters):
     [maps] = convolve(layer, Patches(layer, inputs), layer.weights(network.initial_parameters(0)))
     assert np.array_equal(maps[..., :3], inputs[..., :filters])
     assert maps[..., 3:].all()
-
-
-@pytest.mark.parametrize("kernel", [1, 2, 3])
-def test_whitening_decorrelates_the_training_patches(kernel):
-    dataset = random_dataset(Shape(9, 7, 3), classes=2, train_count=500, test_count=1)
-    images = dataset.splits["train"].images
-    images[:] = images.cumsum(axis=2) // 7  # so that neighbours are alike
-    network = build_network([Whiten(kernel=kernel)], dataset.info.image, 2)
-    layer, inputs = network.layers[0], normalised(images, dataset.normalisation)
-
-    weights = layer.weights(start.first_parameters(network, 0, dataset, None))
-
-    maps = convolve(layer, Patches(layer, inputs), weights).reshape(-1, layer.filters)
-    components, negations = np.split(maps, 2, axis=1)
-    np.testing.assert_allclose(components, -negations, atol=1e-5)
-    moments = components.T @ components / len(maps)
-    np.testing.assert_allclose(moments, np.eye(layer.fan_in), atol=0.1)
-
-
-def test_whitening_stays_finite_on_blank_images():
-    dataset = random_dataset(Shape(2, 2, 3), classes=2, train_count=1, test_count=1)
-    dataset.splits["train"].images[:] = 7
-    network = build_network([Whiten()], dataset.info.image, 2)
-    assert np.abs(start.first_parameters(network, 0, dataset, None)).max() < 50
 
 
 def test_a_model_file_describes_itself(tmp_path):

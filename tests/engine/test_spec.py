@@ -15,7 +15,6 @@ from convforge_engine.spec import (
     Optimizer,
     TrainingSpec,
     Views,
-    Whiten,
 )
 
 
@@ -182,7 +181,6 @@ def test_a_preset_that_does_not_fit_is_named_with_a_way_out():
         ({"model": [Conv(filters=1024, pool=3)] * 5}, 2048, "model", "smaller images"),
         ({"model": [Conv(filters=4, norm=True)], "batch_size": 1}, 2, "batch_size", "one value"),
         ({"model": "paper", "optimizer": {"name": "muon"}}, 28, "optimizer.name", "has none"),
-        ({"model": [Conv(filters=4), Whiten()]}, 28, "model.1", "first"),
         ({"model": [GlobalPool()]}, 28, "model.0", "after a conv"),
         ({"model": [Conv(filters=1, pool=1, residual=1)]}, 28, "model.0.residual", "reaches back"),
         (

@@ -63,8 +63,7 @@ def filter_pieces(network: Network, optimizer: Optimizer) -> list[tuple[int, sli
         parts = min(by_size, math.ceil(layer.filters / PIECE_FILTERS))
         if optimizer.name == "muon" and layer.has_norm:
             parts = 1
-        if layer.trained:
-            pieces += [(index, filters) for filters in evenly(layer.filters, parts)]
+        pieces += [(index, filters) for filters in evenly(layer.filters, parts)]
     return pieces
 
 

@@ -82,10 +82,10 @@ def backward(
     gradient: Floats,
     found: Callable[[int, Gradient], None],
 ) -> Pass[None]:
-    """From the gradient of the logits. Uses up the traces, and gives `found` each trained layer's
-    index and gradient, last layer first."""
+    """From the gradient of the logits. Uses up the traces, and gives `found` each layer's index and
+    gradient, last layer first."""
     skipping: dict[int, Floats] = {}  # gradients on their way to a residual's source
-    for index in reversed(range(network.first_trained, len(network.layers))):
+    for index in reversed(range(len(network.layers))):
         layer, trace = network.layers[index], traces.pop()
         gradient = global_pool_gradient(layer.global_pool, trace.outputs, gradient)
         if index in skipping:
@@ -94,7 +94,7 @@ def backward(
             skipping[layer.residual] = gradient
         unpooled, biases = yield from _backward_layer(layer, parameters, trace, gradient)
         found(index, Gradient(trace.patches, unpooled, biases))
-        if index > network.first_trained:
+        if index:
             gradient = input_gradient(layer, layer.weights(parameters), unpooled)
         del unpooled  # or every chunk would hold it while it waits at the next norm
 

@@ -36,7 +36,7 @@ PLANE_LOADS = 8  # that a thread has under way
 def is_activated_apart(layer: Layer, training: bool) -> bool:
     """Whether activate.cu finishes the layer. Otherwise forward.cu does, and in training, the
     output alone shows where a gradient flows back."""
-    keeps_raw = training and layer.trained and (layer.activation == "gelu" or layer.global_pool)
+    keeps_raw = training and (layer.activation == "gelu" or layer.global_pool)
     return bool(layer.has_norm or layer.residual is not None or keeps_raw)
 
 
@@ -148,9 +148,7 @@ class Operations:
         if block.count_x > 32:  # a few blocks do better to start early, beside the last layer's
             block = block.spread_over(self.target)
         has_source = len(network.layers) > 1
-        loss = _loss(network, images, training) | {
-            "passes_gradient_back": training and len(network.layers) - 1 > network.first_trained
-        }
+        loss = _loss(network, images, training) | {"passes_gradient_back": training and has_source}
         structs: Structs = {
             "Loss": loss,
             "Order": {"first": not has_source},

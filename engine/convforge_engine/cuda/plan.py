@@ -89,7 +89,7 @@ class Plan:
         return self._map("upstream" if apart else "gradient", index)
 
     def _input_gradient_buffer(self, index: int) -> str | None:
-        if not self.training or index <= self.network.first_trained:
+        if not (self.training and index):
             return None
         pools = self.network.layers[index - 1].global_pool
         return self._pooled("gradient", index - 1) if pools else self._upstream(index - 1)

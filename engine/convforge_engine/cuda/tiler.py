@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple, TypeVar
 
@@ -51,14 +51,14 @@ class Tiler:
         return self.choose(self.faster_kind(*blanks))
 
     def for_weight_gradients(
-        self, convolutions: Mapping[int, Convolution]
+        self, convolutions: Sequence[Convolution]
     ) -> list[dict[int, GradientTiling]]:
-        """A tiling for each, under the same key, grouped by launch."""
+        """A tiling for each, under its index, grouped by launch."""
         blanks = {
             key: self.faster_kind(
                 GradientTiling(each, self.target), WarpgroupGradientTiling(each, self.target)
             )
-            for key, each in convolutions.items()
+            for key, each in enumerate(convolutions)
         }
         pipelined: dict[int, GradientTiling] = {
             key: self.choose(each) for key, each in blanks.items() if isinstance(each, Pipelined)
@@ -66,7 +66,7 @@ class Tiler:
         if not self.worth_launches(pipelined.values()):
             pipelined = {}
         launches = [{key: tiling} for key, tiling in self.balance(pipelined).items()]
-        if others := [key for key in convolutions if key not in pipelined]:
+        if others := [key for key in blanks if key not in pipelined]:
             keys = iter(others)
             for launch in self.share_out([convolutions[key] for key in others]):
                 launches.append({next(keys): self.choose(blank) for blank in launch})

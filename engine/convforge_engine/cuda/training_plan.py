@@ -35,10 +35,6 @@ class TrainingPlan(Plan):
         self.step = [*forward, *backward, self.gather, *weight_gradients]
         self.step += prepared(self._update(), prepare)
 
-    @property
-    def _trained(self) -> range:
-        return range(self.network.first_trained, self.last + 1)
-
     def is_measured_early(self, index: int) -> bool:
         """Whether the next layer's input gradient gathers the moments for this one's norm.
 
@@ -52,7 +48,7 @@ class TrainingPlan(Plan):
 
     def _backward_pass(self, classified: bool) -> Iterator[Launch]:
         latest = None
-        for index in reversed(self._trained):
+        for index in range(self.last, -1, -1):
             layer, output = self.network.layers[index], self.convolutions[index].output
             if layer.global_pool:
                 kernel = self.operations.global_pool(output, layer, backward=True)
@@ -66,7 +62,7 @@ class TrainingPlan(Plan):
                 kernel = self.operations.activate_gradient(output, layer, index, measurer)
                 found = self._norm_gradients(index) if layer.has_norm else None
                 yield self._through_activation("activate gradient", kernel, index, found)
-            if index > self._trained.start and not (classified and index == self.last):
+            if index and not (classified and index == self.last):
                 yield (latest := self._input_gradient(index))
 
     def _through_activation(
@@ -102,8 +98,9 @@ class TrainingPlan(Plan):
         return Launch.of(label, kernel, *inputs, *beside, *outputs, *scratch)
 
     def _all_weight_gradients(self) -> Iterator[Launch]:
-        trained = {index: self.convolutions[index] for index in self._trained}
-        for number, tilings in enumerate(self.operations.tiler.for_weight_gradients(trained)):
+        for number, tilings in enumerate(
+            self.operations.tiler.for_weight_gradients(self.convolutions)
+        ):
             yield self._weight_gradients(tilings, leads=number == 0)
 
     def _weight_gradients(self, tilings: dict[int, GradientTiling], leads: bool) -> Launch:

@@ -56,7 +56,7 @@ class StepCheck:
             inputs.append(self.check_forward(index, inputs[-1]))
         self.check_loss(inputs[-1], loss)
         gradient = self.summed_partials()
-        for index in range(self.case.network.first_trained, len(self.layers)):
+        for index in range(len(self.layers)):
             self.check_activation_gradient(index, gradient)
             self.check_backward(index, inputs[index], gradient)
         self.check_update(gradient)
@@ -237,7 +237,7 @@ class StepCheck:
         if not layer.has_norm:
             expected = gradient.sum(axis=(0, 1, 2, 3))
             assert_close(layer.biases(flat_gradient), expected, f"{layer.name} bias gradient", 0)
-        if index > self.case.network.first_trained:
+        if index:
             expected = operations.input_gradient(layer, self.weights(layer), gradient)
             self.check_input_gradient(index - 1, inputs, expected.reshape(inputs.shape))
 
@@ -270,7 +270,7 @@ class StepCheck:
     def check_update(self, gradient):
         before = self.state.parameters.copy()
         mean = (gradient / len(self.slots)).astype(np.float32)
-        for layer in self.layers[self.case.network.first_trained :]:
+        for layer in self.layers:
             self.update_layer(layer, mean)
         found = self.trainer.get_state()
         assert_close(found.first_moment, self.state.first_moment, "first moment", 0)

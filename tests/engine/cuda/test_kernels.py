@@ -12,7 +12,7 @@ from convforge_engine.cuda.trainer import Trainer
 from convforge_engine.data.dataset import Shape
 from convforge_engine.network import build_network
 from convforge_engine.presets import PRESETS
-from convforge_engine.spec import Conv, Dense, GlobalPool, TrainingSpec, Whiten
+from convforge_engine.spec import Conv, Dense, GlobalPool, TrainingSpec
 from tests.engine.cuda.reference import StepCheck
 from tests.engine.random_networks import Case, random_case, random_dataset
 
@@ -61,7 +61,12 @@ LARGE = {
     "photo": ([Conv(filters=24, kernel=7), Conv(filters=40, pool=3)], (130, 97, 3), 5, 3),
     "wide": ([Conv(filters=200, pool=1), Conv(filters=300, kernel=5)], (9, 11, 3), 3, 17),
     "wide normed": (
-        [Whiten(), Conv(filters=72, norm=True), Conv(filters=200, norm=True), GlobalPool()],
+        [
+            Conv(filters=24, pool=1, norm=True),
+            Conv(filters=72, norm=True),
+            Conv(filters=200, norm=True),
+            GlobalPool(),
+        ],
         (32, 30, 3),
         10,
         99,
