@@ -10,7 +10,7 @@ TEST_EXTRA := $(or $(DRIVER_EXTRA),$(if $(filter Linux,$(shell uname)),cuda13))
 CUDA_SOURCES := $(shell find benchmarks engine tests -name '*.cu' -o -name '*.cuh')
 # For the dashboard's scripts. It does not come from pip, so it may be missing.
 WEB := server/convforge_server/web
-BIOME := $(or $(shell command -v biome),echo Skipped, as it is not installed: biome)
+BIOME := $(or $(shell command -v biome),@echo Skipped because it is not installed: biome)
 
 .PHONY: demo test pytest lint format
 
