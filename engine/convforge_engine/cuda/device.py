@@ -54,6 +54,7 @@ class Gpu:
         self.name: str = runtime.getDeviceProperties(index)["name"].decode()
         self.cache = Cache(cache_dir)
         self.residents: dict[int, cupy.cuda.Memory] = {}  # by the id of the host's array
+        self.jobs: set[GpuJob] = set()
         self._release: threading.Timer | None = None
         # One for each core, so that kernels are ready in the order in which they were asked for.
         compilers = ThreadPoolExecutor(os.cpu_count(), "compiler")
@@ -109,10 +110,11 @@ class Gpu:
     @contextmanager
     def job(self) -> Iterator["GpuJob"]:
         with _cuda_errors(), cupy.cuda.Device(self.index):
-            job = GpuJob(self)
+            self.jobs.add(job := GpuJob(self))
             try:
                 yield job
             finally:
+                self.jobs.remove(job)
                 job.close()
                 self._release_when_idle()
 
@@ -206,7 +208,8 @@ class GpuJob:
     def stopwatch(self, work: Callable[[], None]) -> Callable[[], float]:
         start = self._stream.record(cupy.cuda.Event())
         work()
-        stop = self._stream.record(cupy.cuda.Event(block=True))  # or waiting would spin
+        # Spinning sees the end sooner than sleeping does, but takes a core for each job.
+        stop = self._stream.record(cupy.cuda.Event(block=len(self._gpu.jobs) > 1))
 
         def read() -> float:
             stop.synchronize()
