@@ -117,17 +117,13 @@ class Operations:
         return self._over_planes("activate_gradient", output, 2, True, structs)
 
     def activate_gradient(
-        self, output: Map, layer: Layer, index: int, measurer: Kernel | None
+        self, output: Map, layer: Layer, index: int, parts: int, begun: bool
     ) -> Kernel:
-        """`measurer` has gathered the moments for the layer's norm."""
-        begun = measurer is not None and measurer.name == "input_gradient"
-        norm = {
-            "present": layer.has_norm,
-            "measures": False,
-            "parts": measurer.workers if measurer else 0,
-        }
+        """A norm's moments lie in `parts`. If `begun`, the gradient is past the activation."""
+        norm = {"present": layer.has_norm, "measures": False, "parts": parts * layer.has_norm}
         structs = _activation(_inert(layer) if begun else layer, index, True) | {"Norm": norm}
-        return self._over_planes("activate_gradient", output, 2, begun or not measurer, structs)
+        backward = begun or not layer.has_norm
+        return self._over_planes("activate_gradient", output, 2, backward, structs)
 
     def global_pool(self, source: Map, layer: Layer, backward: bool) -> Kernel:
         lanes = 1 << min(5, (source.height * source.width // 8).bit_length())

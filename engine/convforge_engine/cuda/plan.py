@@ -66,6 +66,8 @@ class Plan:
         self.gather = Launch.of("gather", kernel, *sources, "class_weights", "batch", "labels")
         self.step: list[Launch] = []
         prepare(kernel)
+        fused = operations.classify(network, self.convolutions[-1], self.training)
+        self.classifier = fused if self.views == 1 else None
 
     def _map(self, kind: str, index: int, bytes_per_vector: int = VECTOR_BYTES) -> str:
         name = f"{kind}{index}"
@@ -127,8 +129,7 @@ class Plan:
             yield from self._forward(index)
         scores = "losses", None if training else "predictions"
         gradient = self._map("gradient", last) if training else None
-        kernel = self.operations.classify(network, self.convolutions[-1], training)
-        if kernel and self.views == 1:
+        if kernel := self.classifier:
             layer = self._input(last), self._weights(last), self._biases(last)
             outputs = gradient, self._input_gradient_buffer(last), *scores
             yield Launch.of("classify", kernel, "step", "recipe", "labels", *layer, *outputs)

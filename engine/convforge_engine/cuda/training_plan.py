@@ -28,8 +28,7 @@ class TrainingPlan(Plan):
         self.segments: list[Segment] = []
         self.buffers["partials"] = 0
         # Planned in this order because the first take longest to compile.
-        kernel = operations.classify(network, self.convolutions[-1], training=True)
-        backward = list(prepared(self._backward_pass(classified=kernel is not None), prepare))
+        backward = list(prepared(self._backward_pass(), prepare))
         weight_gradients = list(prepared(self._all_weight_gradients(), prepare))
         forward = prepared(self._forward_pass(), prepare)
         self.step = [*forward, *backward, self.gather, *weight_gradients]
@@ -46,24 +45,26 @@ class TrainingPlan(Plan):
         same_map = self.convolutions[index + 1].input == self.convolutions[index].output
         return same_map and index + 1 < self.last
 
-    def _backward_pass(self, classified: bool) -> Iterator[Launch]:
-        latest = None
+    def _backward_pass(self) -> Iterator[Launch]:
+        parts = 0  # of the moments that the latest launch has gathered
         for index in range(self.last, -1, -1):
             layer, output = self.network.layers[index], self.convolutions[index].output
             if layer.global_pool:
                 kernel = self.operations.global_pool(output, layer, backward=True)
                 maps = self._map("output", index), self._pooled("gradient", index)
                 yield Launch.of("global pool gradient", kernel, *maps, self._upstream(index))
-            if layer.has_norm and not self.is_measured_early(index):
+            begun = self.is_measured_early(index)
+            if layer.has_norm and not begun:
                 kernel = self.operations.norm_moments(output, layer)
-                yield (latest := self._through_activation("norm moments", kernel, index, None))
+                parts = kernel.workers
+                yield self._through_activation("norm moments", kernel, index, None)
             if is_activated_apart(layer, training=True):
-                measurer = latest.kernel if latest and layer.has_norm else None
-                kernel = self.operations.activate_gradient(output, layer, index, measurer)
+                kernel = self.operations.activate_gradient(output, layer, index, parts, begun)
                 found = self._norm_gradients(index) if layer.has_norm else None
                 yield self._through_activation("activate gradient", kernel, index, found)
-            if index and not (classified and index == self.last):
-                yield (latest := self._input_gradient(index))
+            if index and not (self.classifier and index == self.last):
+                yield (launch := self._input_gradient(index))
+                parts = launch.kernel.workers
 
     def _through_activation(
         self, label: str, kernel: Kernel, index: int, norm_gradients: Pointer | None
