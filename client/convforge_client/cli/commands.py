@@ -12,7 +12,7 @@ import click
 from convforge_client.cli import datasets, options, sweeps, trained, views
 from convforge_client.cli.comparison import print_comparison, speed_up
 from convforge_client.cli.spec import build_request
-from convforge_client.cli.terminal import detach_from, print_json, say, warn
+from convforge_client.cli.terminal import answer, detach_from, print_json, say, warn
 from convforge_client.client import Client
 from convforge_client.errors import ApiError, ConvforgeError
 from convforge_client.job import Job
@@ -57,12 +57,10 @@ def train(detach: bool, as_json: bool, local: bool, **fields: Any) -> None:
     with options.connect(local, workers=True) as client:
         datasets.upload_path(client, request, quietly=as_json or detach)
         job = client.train(**request)
-        if not detach:
-            _watch(client, job, as_json, local)
-        elif as_json:
-            print_json(job.json)
+        if detach:
+            answer(as_json, job.json, job.id)
         else:
-            say(job.id)
+            _watch(client, job, as_json, local)
 
 
 @app.command()
@@ -158,10 +156,7 @@ def cancel(key: str, as_json: bool, local: bool) -> None:
     """Stop a job or a sweep for good."""
     with options.connect(local) as client:
         found = _job_or_sweep(client, key).cancel()
-    if as_json:
-        print_json(found.json)
-    else:
-        say(f"Cancelled {type(found).__name__.lower()} {found.id}.")
+    answer(as_json, found.json, f"Cancelled {type(found).__name__.lower()} {found.id}.")
 
 
 @app.command()
@@ -172,10 +167,8 @@ def pause(job_id: str, as_json: bool, local: bool) -> None:
     """Set a job aside, and free its worker."""
     with options.connect(local) as client:
         job = client.job(job_id).pause()
-    if as_json:
-        print_json(job.json)
-    else:
-        say(f"Paused job {job.id}. Go on with: convforge resume {job.id}{' --local' * local}")
+    command = f"convforge resume {job.id}{' --local' * local}"
+    answer(as_json, job.json, f"Paused job {job.id}. Go on with: {command}")
 
 
 @app.command()
@@ -186,10 +179,8 @@ def resume(job_id: str, as_json: bool, local: bool) -> None:
     """Queue a paused job, to go on from where it stopped."""
     with options.connect(local) as client:
         job = client.job(job_id).resume()
-    if as_json:
-        print_json(job.json)
-    else:
-        say(f"Resumed job {job.id}. Follow it: convforge watch {job.id}{' --local' * local}")
+    command = f"convforge watch {job.id}{' --local' * local}"
+    answer(as_json, job.json, f"Resumed job {job.id}. Follow it: {command}")
 
 
 @app.command()

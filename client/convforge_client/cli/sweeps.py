@@ -11,6 +11,7 @@ import click
 from convforge_client.cli import datasets, options
 from convforge_client.cli.spec import build_sweep
 from convforge_client.cli.terminal import (
+    answer,
     counted,
     detach_from,
     duration,
@@ -47,12 +48,10 @@ def sweep(csv: Path | None, detach: bool, as_json: bool, local: bool, **fields: 
     with options.connect(local, workers=True) as client:
         datasets.upload_path(client, request, quietly=as_json or detach)
         started = client.sweep(**request)
-        if not detach:
-            watch(started, as_json, local, csv)
-        elif as_json:
-            print_json(started.json)
+        if detach:
+            answer(as_json, started.json, started.id)
         else:
-            say(started.id)
+            watch(started, as_json, local, csv)
 
 
 @click.command()

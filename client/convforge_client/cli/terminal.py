@@ -64,6 +64,13 @@ def print_json(data: object) -> None:
     print(json.dumps(data, indent=2))
 
 
+def answer(as_json: bool, data: object, in_words: str) -> None:
+    if as_json:
+        print_json(data)
+    else:
+        say(in_words)
+
+
 def print_table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     """A header that starts with `>` aligns its column to the right. An id is never split."""
     table = Table(box=None, pad_edge=False, show_header=any(headers))
