@@ -7,12 +7,7 @@ from datetime import datetime
 from pathlib import Path
 from typing import Self
 
-from convforge_client.connection import (
-    RECONNECT_PAUSE_SECONDS,
-    RECONNECT_SECONDS,
-    Connection,
-    item_path,
-)
+from convforge_client.connection import RECONNECT_PAUSE_SECONDS, RECONNECT_SECONDS
 from convforge_client.errors import JobFailedError, UnreachableError
 from convforge_client.folders import AnyPath
 from convforge_client.records import (
@@ -24,26 +19,17 @@ from convforge_client.records import (
     Prediction,
     Progress,
     Result,
-    Status,
     StatusChange,
 )
+from convforge_client.submitted import Submitted
 
 EVENTS: dict[str, type[Event]] = {"status": StatusChange, "progress": Progress, "epoch": Epoch}
 
 
-class Job:
+class Job(Submitted):
     """The job as last fetched. `refresh`, changing its state and following it update it."""
 
-    def __init__(self, connection: Connection, data: Json) -> None:
-        self._connection = connection
-        self._path = item_path("jobs", data["id"])
-        self._adopt(data)
-
-    def __repr__(self) -> str:
-        return f"<Job {self.id} {self.status}>"
-
-    def refresh(self) -> Self:
-        return self._adopt(self._connection.json("GET", self._path))
+    _collection = "jobs"
 
     def events(self, reconnect_seconds: float = RECONNECT_SECONDS) -> Iterator[Event]:
         """Every event from the job's first to its last, each once, waiting for those to come.
@@ -81,9 +67,6 @@ class Job:
             raise JobFailedError(message, self.id, self.error.code)
         raise JobFailedError(f"Job {self.id} was cancelled.", self.id, "cancelled")
 
-    def cancel(self) -> Self:
-        return self._adopt(self._connection.json("POST", f"{self._path}/cancel"))
-
     def pause(self) -> Self:
         """Frees its worker. `events` and `wait` go on waiting until it is resumed and ends."""
         return self._adopt(self._connection.json("POST", f"{self._path}/pause"))
@@ -117,19 +100,13 @@ class Job:
         return Path(path)
 
     def _adopt(self, data: Json) -> Self:
-        self.json = data
-        self.id: str = data["id"]
-        self.owner: str = data["owner"]
+        super()._adopt(data)
         self.type: str = data["type"]
-        self.status: Status = data["status"]
         self.attempt: int = data["attempt"]
-        self.created_at = datetime.fromisoformat(data["created_at"])
         self.started_at = _time(data["started_at"])
         self.finished_at = _time(data["finished_at"])
-        self.spec: Json = data["spec"]
         self.sweep: str | None = data["sweep"]
         self.setting: int | None = data["setting"]
-        self.dataset_name: str = data["dataset_name"]
         self.blocks: list[Json] = data["blocks"]
         self.image: dict[str, int] = data["image"]
         self.progress = Progress.from_json(data["progress"])

@@ -3,35 +3,20 @@
 import time
 from collections.abc import Iterator
 from contextlib import suppress
-from datetime import datetime
 from pathlib import Path
 from typing import Self
 
-from convforge_client.connection import (
-    PATIENT,
-    RECONNECT_PAUSE_SECONDS,
-    RECONNECT_SECONDS,
-    Connection,
-    item_path,
-)
+from convforge_client.connection import PATIENT, RECONNECT_PAUSE_SECONDS, RECONNECT_SECONDS
 from convforge_client.errors import SweepFailedError, UnreachableError
 from convforge_client.job import Job
-from convforge_client.records import FINAL, Json, SettingRow, Status, SweepProgress, Verdict
+from convforge_client.records import FINAL, Json, SettingRow, SweepProgress, Verdict
+from convforge_client.submitted import Submitted
 
 
-class Sweep:
+class Sweep(Submitted):
     """The sweep as last fetched. One that came from a list has no `rows` until `refresh`."""
 
-    def __init__(self, connection: Connection, data: Json) -> None:
-        self._connection = connection
-        self._path = item_path("sweeps", data["id"])
-        self._adopt(data)
-
-    def __repr__(self) -> str:
-        return f"<Sweep {self.id} {self.status}>"
-
-    def refresh(self) -> Self:
-        return self._adopt(self._connection.json("GET", self._path))
+    _collection = "sweeps"
 
     def updates(self, reconnect_seconds: float = RECONNECT_SECONDS) -> Iterator[SweepProgress]:
         """Keeps the sweep up to date until it ends, and yields at each change.
@@ -71,23 +56,13 @@ class Sweep:
         Path(path).write_bytes(self._connection.request("GET", f"{self._path}/runs.csv").content)
         return Path(path)
 
-    def cancel(self) -> Self:
-        """Runs that have ended stay in the summary."""
-        return self._adopt(self._connection.json("POST", f"{self._path}/cancel"))
-
     def delete(self) -> None:
         """Removes a sweep that has ended, with its runs and their weights."""
         self._connection.request("DELETE", self._path, timeout=PATIENT)
 
     def _adopt(self, data: Json) -> Self:
-        self.json = data
-        self.id: str = data["id"]
-        self.owner: str = data["owner"]
+        super()._adopt(data)
         self.name: str | None = data["name"]
-        self.status: Status = data["status"]
-        self.created_at = datetime.fromisoformat(data["created_at"])
-        self.spec: Json = data["spec"]
-        self.dataset_name: str = data["dataset_name"]
         self.metric: str = data["metric"]
         self.progress = SweepProgress.from_json(data["progress"])
         self.split: str | None = data.get("split")
