@@ -2,7 +2,7 @@
 
 import json
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, TypeVar
 
 import numpy as np
 import safetensors.numpy
@@ -15,10 +15,11 @@ from convforge_engine.errors import InvalidModelError, InvalidSpecError
 from convforge_engine.network import Floats, Network, build_network
 from convforge_engine.spec import Block, Views
 
+Tensors = dict[str, np.ndarray]
+Described = TypeVar("Described", bound=BaseModel)
+
 
 class _Description(BaseModel):
-    """Stored as JSON under the metadata key `convforge`."""
-
     format_version: Literal[1]
     image: Shape
     blocks: tuple[Block, ...]
@@ -41,7 +42,7 @@ class TrainedModel:
         return ImageRule(*self.network.image)
 
     def to_safetensors(self) -> bytes:
-        tensors: dict[str, np.ndarray] = {
+        tensors: Tensors = {
             "input.mean": self.normalisation.mean,
             "input.deviation": self.normalisation.deviation,
             **_tensors(self.network, self.parameters),
@@ -56,13 +57,12 @@ class TrainedModel:
             views=self.views,
             resize=self.rule.description,
         )
-        return safetensors.numpy.save(tensors, {"convforge": description.model_dump_json()})
+        return save_described(tensors, description)
 
     @classmethod
     def from_safetensors(cls, content: bytes) -> "TrainedModel":
         try:
-            tensors = safetensors.numpy.load(content)
-            described = _Description.model_validate_json(description_of(content))
+            tensors, described = load_described(content, _Description)
             network = build_network(described.blocks, described.image, len(described.classes))
             parameters = np.empty(network.parameter_count, np.float32)
             for name, view in _tensors(network, parameters).items():
@@ -78,10 +78,16 @@ class TrainedModel:
         )
 
 
-def description_of(content: bytes) -> str:
-    """The library reads metadata only from a path. The header follows its own length."""
+def save_described(tensors: Tensors, description: BaseModel) -> bytes:
+    """The description goes in as JSON, under the metadata key `convforge`."""
+    return safetensors.numpy.save(tensors, {"convforge": description.model_dump_json()})
+
+
+def load_described(content: bytes, kind: type[Described]) -> tuple[Tensors, Described]:
+    tensors = safetensors.numpy.load(content)
+    # The library reads metadata only from a path. The header follows its own length.
     header = json.loads(content[8 : 8 + int.from_bytes(content[:8], "little")])
-    return str(header["__metadata__"]["convforge"])
+    return tensors, kind.model_validate_json(header["__metadata__"]["convforge"])
 
 
 def _tensors(network: Network, parameters: Floats) -> dict[str, Floats]:

@@ -8,13 +8,11 @@ import zlib
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-import numpy as np
-import safetensors.numpy
 from pydantic import BaseModel
 from safetensors import SafetensorError
 
 from convforge_engine.backend import Evaluation, State
-from convforge_engine.checkpoint import description_of
+from convforge_engine.checkpoint import Tensors, load_described, save_described
 from convforge_engine.errors import InvalidModelError
 from convforge_engine.network import Floats
 from convforge_engine.records import Epoch
@@ -40,8 +38,6 @@ class Position:
 
 
 class _Description(BaseModel):
-    """Stored as JSON under the metadata key `convforge`."""
-
     format_version: Literal[1]
     position: Position
     kept_epoch: int | None
@@ -64,13 +60,12 @@ class Checkpoint:
             kept_epoch=self.kept.epoch if self.kept else None,
             crc32=_crc32(tensors),
         )
-        return safetensors.numpy.save(tensors, {"convforge": description.model_dump_json()})
+        return save_described(tensors, description)
 
     @classmethod
     def from_safetensors(cls, content: bytes) -> "Checkpoint":
         try:
-            tensors = safetensors.numpy.load(content)
-            described = _Description.model_validate_json(description_of(content))
+            tensors, described = load_described(content, _Description)
             if described.crc32 != _crc32(tensors):
                 raise ValueError("The checksum differs.")
             kept = None
@@ -84,7 +79,7 @@ class Checkpoint:
             ) from error
 
 
-def _crc32(tensors: dict[str, np.ndarray]) -> int:
+def _crc32(tensors: Tensors) -> int:
     crc = 0
     for name in sorted(tensors):
         crc = zlib.crc32(tensors[name].data, crc)
