@@ -32,7 +32,7 @@ from convforge_server.records import (
     Status,
     StatusChange,
 )
-from convforge_server.store.database import Row, read_all, writing
+from convforge_server.store.database import Row, read_all, read_first, writing
 from convforge_server.store.inserts import insert_all, insert_and_read
 from convforge_server.store.job_queries import JobQueries
 from convforge_server.store.tables import events, jobs, reports
@@ -179,7 +179,7 @@ class Jobs:
 
     def row_if(self, attempt: Attempt, status: Status) -> Row | None:
         """The job, if this is its current turn and it has that status."""
-        return next(iter(read_all(self._database, _ROW_IN_TURN, **_in(attempt, status))), None)
+        return read_first(self._database, _ROW_IN_TURN, **_in(attempt, status))
 
     def is_wanted(self, attempt: Attempt) -> bool:
         return bool(read_all(self._database, _ID_IN_TURN, **_in(attempt, "running")))
@@ -254,7 +254,7 @@ class Jobs:
         return row if row.status == status else self._interrupt(job_id, status)  # just resumed
 
     def _find(self, which: sa.ColumnElement[bool]) -> Row | None:
-        return next(iter(read_all(self._database, sa.select(jobs).where(which))), None)
+        return read_first(self._database, sa.select(jobs).where(which))
 
     def _prune(self, attempt: Attempt) -> None:
         """A later turn's files are spared while the job is active: they may soon be pointed to."""

@@ -68,6 +68,11 @@ def read_all(database: sa.Engine, query: sa.Executable, **parameters: object) ->
         return connection.execute(query, parameters).all()
 
 
+def read_first(database: sa.Engine, query: sa.Executable, **parameters: object) -> Row | None:
+    with autocommitting(database) as connection:
+        return connection.execute(query, parameters).first()
+
+
 @contextmanager
 def writing(database: sa.Engine, lock: str = "") -> Iterator[sa.Connection]:
     """A transaction that takes turns with all others that name the same lock.

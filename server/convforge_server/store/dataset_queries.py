@@ -9,7 +9,7 @@ from convforge_engine.data.named import NAMED
 from convforge_engine.data.stored import Summary
 from convforge_server.errors import ConflictError, NotFoundError
 from convforge_server.records import LOCAL_ADMIN, Caller, Dataset, DatasetProgress, Page
-from convforge_server.store.database import Row, read_all
+from convforge_server.store.database import Row, read_all, read_first
 from convforge_server.store.tables import datasets
 from convforge_server.store.workers import Workers
 
@@ -39,8 +39,8 @@ class DatasetQueries:
 
     def row(self, key: str, caller: Caller = LOCAL_ADMIN) -> Row:
         """The upload with this id, or else the latest with this name: one's own, or shared."""
-        if rows := read_all(self._database, _BY_ID_OR_NAME, key=key, **caller._asdict()):
-            return rows[0]
+        if row := read_first(self._database, _BY_ID_OR_NAME, key=key, **caller._asdict()):
+            return row
         raise NotFoundError("dataset_not_found", f"There is no dataset {key!r}.")
 
     def ready_row(self, key: str, caller: Caller = LOCAL_ADMIN) -> Row:

@@ -8,7 +8,7 @@ import sqlalchemy as sa
 from convforge_engine.devices import DeviceType
 from convforge_server.errors import ConflictError, NotFoundError
 from convforge_server.records import LOCAL_ADMIN, Caller, Epoch, Event, Job, Page, Status
-from convforge_server.store.database import Row, read_all
+from convforge_server.store.database import Row, read_all, read_first
 from convforge_server.store.lines import Lines
 from convforge_server.store.tables import events, jobs, reports
 from convforge_server.store.workers import Workers
@@ -41,12 +41,12 @@ class JobQueries:
 
     def row(self, job_id: str, caller: Caller = LOCAL_ADMIN) -> Row:
         """Another user's job is answered for exactly as one that does not exist."""
-        if (rows := self._all(_ROW, id=job_id)) and caller.manages(rows[0].owner):
-            return rows[0]
+        if (row := read_first(self._database, _ROW, id=job_id)) and caller.manages(row.owner):
+            return row
         raise NotFoundError("job_not_found", f"There is no job {job_id!r}.")
 
     def row_with_key(self, owner: str, idempotency_key: str) -> Row | None:
-        return next(iter(self._all(_WITH_KEY, owner=owner, key=idempotency_key)), None)
+        return read_first(self._database, _WITH_KEY, owner=owner, key=idempotency_key)
 
     def get(self, job_id: str, caller: Caller = LOCAL_ADMIN) -> Job:
         return self.describe(self.row(job_id, caller))
@@ -93,13 +93,13 @@ class JobQueries:
     def report(self, job_id: str, caller: Caller = LOCAL_ADMIN) -> str:
         """As JSON."""
         row = self.row(job_id, caller)
-        if rows := self._all(sa.select(reports.c.data).where(reports.c.job_id == job_id)):
-            return str(rows[0].data)
+        if report := read_first(self._database, sa.select(reports.c.data).filter_by(job_id=job_id)):
+            return str(report.data)
         raise _no_model(row)
 
     def newest(self, device_type: DeviceType) -> Row | None:
         query = sa.select(jobs).where(jobs.c.type == device_type).order_by(jobs.c.id.desc())
-        return next(iter(self._all(query.limit(1))), None)
+        return read_first(self._database, query.limit(1))
 
     def events_after(self, job_id: str, number: int, limit: int) -> list[Event]:
         rows = self._all(_EVENTS_AFTER, id=job_id, after=number, limit=limit)

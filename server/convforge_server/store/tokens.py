@@ -9,7 +9,7 @@ import sqlalchemy as sa
 
 from convforge_server.errors import ConflictError, NotFoundError
 from convforge_server.records import LOCAL_ADMIN, Caller
-from convforge_server.store.database import Row, read_all, writing
+from convforge_server.store.database import Row, read_all, read_first, writing
 from convforge_server.store.tables import tokens
 
 TRUSTED_SECONDS = 1.0  # for which an API process may go on using what it has looked up
@@ -51,8 +51,8 @@ class Tokens:
         return read_all(self._database, sa.select(tokens).order_by(tokens.c.owner, tokens.c.name))
 
     def holder(self, secret: str) -> Caller | None:
-        rows = read_all(self._database, _HOLDER, sha256=_hash(secret))
-        return Caller(*rows[0]) if rows else None
+        row = read_first(self._database, _HOLDER, sha256=_hash(secret))
+        return Caller(*row) if row else None
 
 
 def _insert(transaction: sa.Connection, name: str, holder: Caller) -> str:

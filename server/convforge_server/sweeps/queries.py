@@ -9,7 +9,7 @@ import sqlalchemy as sa
 from convforge_server.errors import NotFoundError
 from convforge_server.jobs import ACTIVE
 from convforge_server.records import Caller, Page, Status
-from convforge_server.store.database import Row, read_all
+from convforge_server.store.database import Row, read_all, read_first
 from convforge_server.store.tables import jobs, sweeps
 from convforge_server.store.workers import Workers
 from convforge_server.sweeps.grid import settings_of
@@ -59,14 +59,14 @@ class SweepQueries:
 
     def row(self, sweep_id: str, caller: Caller) -> Row:
         """Another user's sweep is answered for exactly as one that does not exist."""
-        rows = read_all(self._database, sa.select(sweeps).where(sweeps.c.id == sweep_id))
-        if rows and caller.manages(rows[0].owner):
-            return rows[0]
+        row = read_first(self._database, sa.select(sweeps).where(sweeps.c.id == sweep_id))
+        if row and caller.manages(row.owner):
+            return row
         raise _missing(sweep_id)
 
     def row_with_key(self, owner: str, idempotency_key: str) -> Row | None:
         query = sa.select(sweeps).filter_by(owner=owner, idempotency_key=idempotency_key)
-        return next(iter(read_all(self._database, query)), None)
+        return read_first(self._database, query)
 
     def page(self, caller: Caller, after: str | None, limit: int) -> Page[ListedSweep]:
         """The caller's or, for an admin, everyone's. Newest first."""
