@@ -1,6 +1,11 @@
-"""Why a request is refused, or the server cannot start."""
+"""Why a request is refused, or the server cannot start or go on."""
 
 from typing import ClassVar
+
+
+def cause(error: BaseException | None) -> str:
+    """In one line. Of a database's error, the driver's words without the statement that failed."""
+    return str(getattr(error, "orig", None) or error).partition("\n")[0] or "no answer"
 
 
 class StartupError(Exception):

@@ -21,7 +21,7 @@ from starlette.requests import ClientDisconnect
 from convforge_engine.errors import DatasetError
 from convforge_engine.records import Record
 from convforge_engine.spec import Augment, Block, Optimizer, Strict
-from convforge_server.errors import RefusalError
+from convforge_server.errors import RefusalError, cause
 from convforge_server.logs import LOG_FILE
 from convforge_server.records import JobSpec
 from convforge_server.sweeps.records import SweepSpec
@@ -88,9 +88,9 @@ async def refused(_: Request, error: RefusalError) -> Response:
 
 async def database_failed(_: Request, error: Exception) -> Response:
     """The driver's words name hosts and users, so they go to the log alone."""
-    cause = getattr(error, "orig", error)
-    _log_outage("the database", cause)
-    if {getattr(cause, name, None) for name in ("sqlite_errorname", "sqlstate")} & DISK_FULL:
+    _log_outage("the database", error)
+    original = getattr(error, "orig", None)
+    if {getattr(original, name, None) for name in ("sqlite_errorname", "sqlstate")} & DISK_FULL:
         detail = "The disk of the server's database is full. Free some space on it."
         return problem(507, "storage_failed", detail)
     detail = "The server cannot use its database. Try again shortly."
@@ -98,8 +98,7 @@ async def database_failed(_: Request, error: Exception) -> Response:
 
 
 def _log_outage(what: str, error: BaseException) -> None:
-    cause = str(error).partition("\n")[0] or "no answer"
-    _log_once(f"could not use {what}: {cause}", in_second=int(time.monotonic()))
+    _log_once(f"could not use {what}: {cause(error)}", in_second=int(time.monotonic()))
 
 
 @lru_cache(16)

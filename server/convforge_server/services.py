@@ -10,7 +10,7 @@ from convforge_engine.checkpoint import TrainedModel
 from convforge_server.arrays import Arrays
 from convforge_server.bell import Bell, FolderBell
 from convforge_server.datasets import Datasets
-from convforge_server.errors import StartupError
+from convforge_server.errors import StartupError, cause
 from convforge_server.files import open_files
 from convforge_server.jobs import Jobs
 from convforge_server.new_jobs import NewJob
@@ -113,6 +113,5 @@ def _explaining(kind: type[Exception], what: str, setting: str) -> Iterator[None
     try:
         yield
     except kind as error:
-        cause = getattr(error, "orig", None) or getattr(error, "strerror", None) or error
-        first_line = str(cause).partition("\n")[0].rstrip(".")
-        raise StartupError(f"Cannot use {what}: {first_line}. Check {setting}.") from error
+        why = (getattr(error, "strerror", None) or cause(error)).rstrip(".")
+        raise StartupError(f"Cannot use {what}: {why}. Check {setting}.") from error

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from sqlalchemy.exc import SQLAlchemyError
 
 from convforge_server.bell import Bell
-from convforge_server.errors import NotFoundError
+from convforge_server.errors import NotFoundError, cause
 from convforge_server.jobs import ACTIVE, EVENTS_TOPIC
 from convforge_server.records import Event
 from convforge_server.store.job_queries import JobQueries
@@ -142,7 +142,7 @@ class Streams:
                 asking = self._threads.submit(self._queries.last_events, job_ids)
                 latest = await asyncio.wrap_future(asking)
             except SQLAlchemyError as error:
-                log.warning("could not poll for events: %s", getattr(error, "orig", error))
+                log.warning("could not poll for events: %s", cause(error))
             else:
                 self._stir(
                     {each.job_id for each in streams if latest.get(each.job_id) != each.sent}

@@ -7,17 +7,14 @@ from typing import ParamSpec, TypeVar
 import tenacity
 from sqlalchemy.exc import DBAPIError, OperationalError
 
+from convforge_server.errors import cause
+
 log = logging.getLogger(__name__)
 
 P = ParamSpec("P")
 T = TypeVar("T")
 
 _PAUSES = tenacity.wait_exponential(multiplier=0.05, max=1)
-
-
-def cause(error: BaseException | None) -> str:
-    """In one line, without the statement that failed."""
-    return " ".join(str(error.orig if isinstance(error, DBAPIError) else error).split())
 
 
 def _is_database_outage(error: BaseException) -> bool:

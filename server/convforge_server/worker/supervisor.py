@@ -12,12 +12,11 @@ from contextlib import contextmanager, suppress
 from sqlalchemy.exc import SQLAlchemyError
 
 from convforge_engine.errors import GpuUnusableError
-from convforge_server.errors import StartupError
+from convforge_server.errors import StartupError, cause
 from convforge_server.records import WorkerType
 from convforge_server.services import Services
 from convforge_server.worker.child import Child
 from convforge_server.worker.orders import Orders
-from convforge_server.worker.outages import cause
 from convforge_server.worker.probe import find_gpus
 from convforge_server.worker.recovery import Recovery
 
