@@ -9,8 +9,6 @@ from convforge_server.errors import RefusalError
 from convforge_server.services import Services
 from convforge_server.worker.outages import Patience
 
-STORAGE_WAIT_SECONDS = 60  # for a file store that is full or away
-
 
 class RecentDatasets:
     def __init__(self, services: Services) -> None:
@@ -29,7 +27,7 @@ class RecentDatasets:
         with self.lock:
             loaded = self._loaded.pop(key, None)
             self._loaded[key] = loaded or self._patience.storage(
-                STORAGE_WAIT_SECONDS, lambda: self._services.arrays.load(key)
+                lambda: self._services.arrays.load(key)
             )
             while len(self._loaded) > 1 and self._megabytes() > self._budget_mb:
                 del self._loaded[next(iter(self._loaded))]

@@ -1,8 +1,6 @@
 """Runs one attempt at turning an upload into a dataset."""
 
-from collections.abc import Callable
 from contextlib import ExitStack, suppress
-from typing import TypeVar
 
 from convforge_engine.data.ingest import ingest
 from convforge_engine.data.members import Member
@@ -13,11 +11,8 @@ from convforge_server.queue import Attempt
 from convforge_server.records import DatasetProgress, Failure
 from convforge_server.services import Services
 from convforge_server.upload import SPOOL, Manifest
-from convforge_server.worker.datasets import STORAGE_WAIT_SECONDS
 from convforge_server.worker.failures import recording_failure
 from convforge_server.worker.outages import Patience
-
-T = TypeVar("T")
 
 
 class _UnwantedError(Exception):
@@ -52,18 +47,17 @@ class Decoder:
         services.scratch.sweep()  # the last worker here may have died decoding
         with ExitStack() as stack:
             key, limits = upload_key(row.id), services.settings.limits
-            upload = self._with_storage(lambda: stack.enter_context(services.files.on_disk(key)))
+            upload = self._patience.storage(
+                lambda: stack.enter_context(services.files.on_disk(key))
+            )
             arrays = stack.enter_context(services.scratch.folder()) / "arrays"
             manifest, spool = Manifest.read(upload), upload / SPOOL
             files = (Member(name, spool, offset, size) for name, offset, size in manifest.parts)
             summary = ingest(files, arrays, size=manifest.size, limits=limits, progress=report)
             stored_bytes = folder_bytes(arrays)
             patiently(services.quotas.check_storage, row.owner, stored_bytes - row.stored_bytes)
-            self._with_storage(lambda: self._datasets.store_arrays(attempt, arrays))
+            self._patience.storage(lambda: self._datasets.store_arrays(attempt, arrays))
         patiently(self._datasets.succeed, attempt, row.owner, summary, stored_bytes)
-
-    def _with_storage(self, call: Callable[[], T]) -> T:
-        return self._patience.storage(STORAGE_WAIT_SECONDS, call)
 
     def _fail(self, attempt: Attempt, failure: Failure) -> None:
         self._patience.database(self._datasets.fail, attempt, failure)

@@ -14,6 +14,7 @@ log = logging.getLogger(__name__)
 P = ParamSpec("P")
 T = TypeVar("T")
 
+STORAGE_WAIT_SECONDS = 60.0  # for a file store that is full or away
 _PAUSES = tenacity.wait_exponential(multiplier=0.05, max=1)
 
 
@@ -48,5 +49,5 @@ class Patience:
         """For as long as it takes. `call` must be safe to repeat."""
         return self._database(call, *args, **kwargs)
 
-    def storage(self, seconds: float, call: Callable[[], T]) -> T:
+    def storage(self, call: Callable[[], T], seconds: float = STORAGE_WAIT_SECONDS) -> T:
         return self._storage.copy(stop=tenacity.stop_after_delay(seconds))(call)

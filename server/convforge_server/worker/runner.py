@@ -232,4 +232,4 @@ class _Turn:
         """Waits for the store about as long as it would take to run the job again."""
         least, most = STORAGE_WAIT_SECONDS
         seconds = min(max(least, time.time() - self._row.started_at), most)
-        return self._runner.patience.storage(seconds, lambda: call(*arguments))
+        return self._runner.patience.storage(lambda: call(*arguments), seconds)
