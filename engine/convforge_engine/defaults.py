@@ -41,9 +41,10 @@ def model(dataset: DatasetInfo, frugal: bool) -> PresetName | list[Block]:
         if channels > 1 and longer <= 64 and not frugal:
             return "cifar"
         if channels == 1 and longer <= 32:
+            if frugal:
+                return "paper"
             stages = (32, 2), (64, 1), (64, 2), (128, 1), (128, 2)
-            normed: list[Block] = [Conv(filters=f, pool=pool, norm=True) for f, pool in stages]
-            return "paper" if frugal else normed
+            return [Conv(filters=filters, pool=pool, norm=True) for filters, pool in stages]
     pools: list[int] = []
     while height * width > LAST_MAP_PIXELS and min(height, width) > 1:
         pools.append(2)

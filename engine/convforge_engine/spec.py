@@ -119,9 +119,8 @@ class Views(Strict):
     def changes(self) -> list[tuple[int, bool]]:
         """Each view's offset along both axes, and whether it is mirrored."""
         offsets = (0, self.shift, -self.shift) if self.shift else (0,)
-        return [
-            (offset, mirrored) for offset in offsets for mirrored in (False, True)[: 1 + self.flip]
-        ]
+        mirrorings = (False, True) if self.flip else (False,)
+        return [(offset, mirrored) for offset in offsets for mirrored in mirrorings]
 
 
 class TrainingSpec(Strict):
