@@ -18,7 +18,7 @@ from typing import IO, Any
 
 from joblib import cpu_count
 
-from convforge_engine.data.kinds import Kind, has_image_suffix, kind_of
+from convforge_engine.data.kinds import Kind, is_image_suffix, kind_of
 from convforge_engine.data.members import CHUNK_BYTES, Member, Spool
 from convforge_engine.data.naming import clean_path, is_clutter, split_mentioned
 from convforge_engine.data.upload import LimitError, Upload, UploadError, reading
@@ -142,7 +142,7 @@ class _Unpacker:
                     "Deflate64. Unpack the archive and upload the folder."
                 ) from error
             except (zipfile.BadZipFile, zlib.error, EOFError):
-                if not has_image_suffix(member):
+                if not is_image_suffix(member.suffix):
                     raise
                 self._upload.skip(member.name, "it is damaged in the archive")
                 return None

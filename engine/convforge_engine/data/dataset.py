@@ -9,7 +9,6 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from convforge_engine.data.images import ImageRule
 from convforge_engine.randomness import shuffled
 
 SplitName = Literal["train", "validation", "test"]
@@ -109,10 +108,6 @@ class Dataset:
         image = Shape(*self.splits["train"].images.shape[1:])
         counts = np.bincount(self.splits["train"].labels, minlength=len(self.classes))
         return DatasetInfo(image, self.classes, sizes, self.held_out, tuple(counts.tolist()))
-
-    @property
-    def rule(self) -> ImageRule:
-        return ImageRule(*self.info.image)
 
     @property
     def scored_split(self) -> SplitName:

@@ -54,7 +54,6 @@ class ImageRule:
     height: int
     width: int
     channels: int
-    version: int = 1
 
     @property
     def description(self) -> str:

@@ -35,10 +35,6 @@ _BY_SUFFIX = {suffix: kind for kind, suffixes in _SUFFIXES.items() for suffix in
 _CIFAR_NAME = re.compile(r"(data_batch_\d+|test_batch|train|test)\.bin", re.IGNORECASE)
 
 
-def has_image_suffix(member: Member) -> bool:
-    return is_image_suffix(member.suffix)
-
-
 def is_image_suffix(suffix: str) -> bool:
     return _BY_SUFFIX.get(suffix) == "image"
 

@@ -17,10 +17,6 @@ class Member(NamedTuple):
     offset: int
     size: int
 
-    @classmethod
-    def of(cls, path: Path, name: str | None = None) -> "Member":
-        return cls(name or path.name, path, 0, path.stat().st_size)
-
     @property
     def folders(self) -> tuple[str, ...]:
         return tuple(self.name.split("/")[:-1])

@@ -97,7 +97,8 @@ def test_the_size_is_the_median_reduced_unless_one_is_given(upload, sizes, size,
     assert dataset.info.image == expected
     assert summary.resized == sum(shape != expected[:2] for shape in sizes)
     train = dataset.splits["train"]
-    assert np.array_equal(train.images[0], dataset.rule.apply(files[train.name(0)]))
+    rule = ImageRule(*dataset.info.image)
+    assert np.array_equal(train.images[0], rule.apply(files[train.name(0)]))
 
 
 def test_a_large_set_gets_smaller_images(upload, monkeypatch):
