@@ -25,7 +25,7 @@ def convert_arrays(
     usable, ranges = {}, []
     for at, array in enumerate(arrays):
         if not any(array.labels):
-            upload.notes.append(f"The images in {array.name} have no labels, and were left out.")
+            upload.skip_unlabelled(array.name)
             continue
         rows, levels = _inspect(array, upload)
         if rows.any():

@@ -1,6 +1,7 @@
 """From the files of an upload to a stored dataset."""
 
 import hashlib
+import itertools
 import json
 import os
 import shutil
@@ -82,14 +83,13 @@ def _store(decoded: Decoded, folder: Path, upload: Upload) -> Summary:
     splits, held_out = split_rows(decoded, classes, labels, upload)
     image = Shape(decoded.rule.height, decoded.rule.width, decoded.rule.channels)
     content = hashlib.sha256(json.dumps([stored.VERSION, image, classes, held_out]).encode())
-    done = 0
+    done = itertools.count(1)
 
     def pixels(rows: Rows) -> Iterator[bytes]:
-        nonlocal done
         with decoded.path.open("rb", buffering=0) as file:
-            for done, row in enumerate(rows.tolist(), done + 1):  # noqa: B020
+            for row in rows.tolist():
                 content.update(piece := os.pread(file.fileno(), image.size, row * image.size))
-                upload.progress("storing", done, len(labels))
+                upload.progress("storing", next(done), len(labels))
                 yield piece
 
     for split, rows in splits.items():

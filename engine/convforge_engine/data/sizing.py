@@ -29,7 +29,8 @@ def choose_rule(originals: Originals, count: int, size: Size | None, limits: Lim
             scale = longest / max(size)
             height, width = (min(side, STEP * max(1, round(side * scale / STEP))) for side in size)
             size = height, width
-    rule = ImageRule(*(*size, int(originals[:, 2].max()))[:3])
+    channels = size[2] if len(size) == 3 else int(originals[:, 2].max())
+    rule = ImageRule(size[0], size[1], channels)
     if (needed := count * rule.height * rule.width * rule.channels) > limits.decoded_bytes:
         raise LimitError(
             f"{count:,} images of {rule.width} x {rule.height} pixels take {needed / 1e6:,.0f} MB, "

@@ -50,6 +50,10 @@ class Upload:
     def skip(self, file: str, reason: str) -> None:
         self.skipped.append(Skipped(file, reason))
 
+    def skip_unlabelled(self, file: str) -> None:
+        """For a file of many images, none of which has a label."""
+        self.notes.append(f"The images in {file} have no labels, and were left out.")
+
     def progress(self, stage: Stage, done: int, total: int | None = None) -> None:
         if (now := time.monotonic()) - self._told_at >= PROGRESS_SECONDS:
             self._told_at = now

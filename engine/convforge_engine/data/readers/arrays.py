@@ -111,7 +111,7 @@ def read_arrays(npy: list[Member], idx: list[Member], upload: Upload) -> list[Im
                 "the IDX file of labels, with one for each image."
             )
         else:
-            upload.notes.append(f"The images in {array.name} have no labels, and were left out.")
+            upload.skip_unlabelled(array.name)
     return found
 
 

@@ -36,8 +36,7 @@ def read_labels_table(table: Member, index: ImageIndex, upload: Upload) -> list[
         return []
     header, body = _header_and_body(sample, file_column, index)
     upload.check_count(len(body := body + list(islice(remaining, upload.limits.files))))
-    keys = [tables.column_key(name) for name in header]
-    split_column = next((at for at, key in enumerate(keys) if key in tables.SPLIT_NAMES), None)
+    split_column = tables.split_column(header)
     if split_column is not None and not any(split_mentioned(_cell(r, split_column)) for r in body):
         split_column = None
     labels = _labels(table, header, body, {file_column, split_column})

@@ -32,7 +32,7 @@ def _read_shard(shard: Member, table: Any, spool: Spool, upload: Upload) -> Iter
     image_column = _image_column(shard, table.schema_arrow)
     labels = _labels(shard, table, image_column)
     if not any(labels):
-        upload.notes.append(f"The images in {shard.name} have no labels, and were left out.")
+        upload.skip_unlabelled(shard.name)
         return
     rows = max(1, min(1024, BATCH_BYTES * len(labels) // shard.size))
     batches = table.iter_batches(rows, columns=[image_column], use_threads=False)

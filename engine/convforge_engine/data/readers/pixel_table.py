@@ -120,7 +120,7 @@ def _named_columns(table: Member, header: Row) -> _Columns:
     if len({patterns[at] for at in pixels}) == 1:  # some tools sort pixel10 before pixel2
         pixels.sort(key=lambda at: natural_order(header[at].strip()))
     named = tables.label_columns(header)
-    split = next((at for at, key in enumerate(keys) if key in tables.SPLIT_NAMES), None)
+    split = tables.split_column(header)
     rest = [at for at, key in enumerate(keys) if key not in _ID_NAMES and at != split]
     pixels = pixels or [at for at in rest if at not in named]
     labels = named or sorted(set(rest) - set(pixels))

@@ -19,7 +19,7 @@ _LABEL_NAMES = (  # the first group that a table has a column from decides
     {"category", "categoryname", "target", "y", "classes", "classid", "labelid", "categoryid"},
     {"breed", "species", "diagnosis", "digit", "emotion", "tag", "type"},
 )
-SPLIT_NAMES = {"split", "set", "subset", "usage", "partition", "dataset", "datasets", "phase"}
+_SPLIT_NAMES = {"split", "set", "subset", "usage", "partition", "dataset", "datasets", "phase"}
 
 
 class NoLabelsError(UploadError):
@@ -35,6 +35,10 @@ def label_columns(header: Sequence[str]) -> list[int]:
     keys = [column_key(name) for name in header]
     groups = ([at for at, key in enumerate(keys) if key in names] for names in _LABEL_NAMES)
     return next(filter(None, groups), [])
+
+
+def split_column(header: Sequence[str]) -> int | None:
+    return next((at for at, name in enumerate(header) if column_key(name) in _SPLIT_NAMES), None)
 
 
 def no_label_column(file: str, columns: Iterable[str]) -> UploadError:
