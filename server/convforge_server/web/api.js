@@ -1,7 +1,7 @@
 // Requests to the server's public API, with the token. It travels only in a header.
 // The window hears `answered` after each success, and `unauthorized` after a 401.
 
-export class ApiError extends Error {
+class ApiError extends Error {
   /** Takes the server's problem details. The status is 0 if the server was not reached. */
   constructor({ status = 0, code, detail = "The server cannot be reached.", errors = [] } = {}) {
     super(detail);

@@ -8,8 +8,7 @@ export const percent = orDash((share, digits = 2) => `${(share * 100).toFixed(di
 export const decimal = orDash((value) => value.toFixed(4));
 export const short = (value) => String(Number(value.toPrecision(4)));
 export const interval = orDash(([low, high]) => `${(low * 100).toFixed(2)} – ${percent(high)}`);
-export const counted = (value, one, many = `${one}s`) =>
-  `${count(value)} ${value === 1 ? one : many}`;
+export const counted = (value, noun) => `${count(value)} ${noun}${value === 1 ? "" : "s"}`;
 
 export const duration = orDash((seconds) => {
   if (seconds < 1) return `${(seconds * 1000).toFixed(seconds < 0.1 ? 1 : 0)} ms`;

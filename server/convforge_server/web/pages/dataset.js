@@ -12,7 +12,7 @@ import {
   figures,
   heading,
   notice,
-  progress,
+  progressCard,
   table,
   when,
 } from "../parts/layout.js";
@@ -68,8 +68,7 @@ function overview(dataset) {
   if (dataset.progress) {
     const { stage, done, total, waiting } = dataset.progress;
     const note = waiting ?? (total ? `${count(done)} of ${count(total)}` : "");
-    const head = h(".card-head", h("h2", words(stage)), h("span.muted", note));
-    return h("section.card", head, progress("Decoding", done / total));
+    return progressCard(words(stage), note, "Decoding", done / total);
   }
   const { examples, splits, held_out, resized, skipped, original_width, original_height } = dataset;
   const parts = Object.entries(splits).map(([name, size]) => `${count(size)} ${name}`);

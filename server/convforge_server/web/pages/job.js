@@ -17,7 +17,16 @@ import { follow, oncePerFrame, poll } from "../live.js";
 import { action, confirmed, deletion } from "../parts/actions.js";
 import { classifier } from "../parts/classifier.js";
 import { curves } from "../parts/curves.js";
-import { card, clipped, facts, figures, heading, notice, progress, when } from "../parts/layout.js";
+import {
+  card,
+  clipped,
+  facts,
+  figures,
+  heading,
+  notice,
+  progressCard,
+  when,
+} from "../parts/layout.js";
 import { reportView } from "../parts/report.js";
 import { blockInWords, flatten, isActive, jobName, modelName } from "../spec.js";
 
@@ -159,11 +168,7 @@ function advance({
     paused: "Paused",
     running: timeLeft(seconds_left),
   };
-  return h(
-    "section.card",
-    h(".card-head", h("h2", reached), h("span.muted", notes[state])),
-    progress("Steps done", step / steps),
-  );
+  return progressCard(reached, notes[state], "Steps done", step / steps);
 }
 
 function scores({ result, history, spec }, report) {

@@ -6,6 +6,7 @@ import { count, counted, words } from "../format.js";
 import { poll } from "../live.js";
 import { jobTable } from "../parts/job-table.js";
 import { clipped, empty, heading, status, tabs } from "../parts/layout.js";
+import { isActive } from "../spec.js";
 
 const STATUSES = ["running", "queued", "paused", "succeeded", "failed", "cancelled"];
 
@@ -36,7 +37,7 @@ export default function jobs({ root, signal, query, me }) {
   );
 
   // A sweep's thousands of finished runs would bury every other job.
-  const sweep = ["running", "queued", "paused"].includes(chosen) ? null : "none";
+  const sweep = isActive({ status: chosen }) ? null : "none";
   return poll(signal, 1000, async () => {
     const [fleet, usage] = await Promise.all([
       get("workers?limit=1000", signal),

@@ -7,7 +7,7 @@ import { follow, poll } from "../live.js";
 import { action, confirmed, deletion } from "../parts/actions.js";
 import { intervals } from "../parts/intervals.js";
 import { jobTable } from "../parts/job-table.js";
-import { card, clipped, empty, heading, notice, progress, when } from "../parts/layout.js";
+import { card, clipped, empty, heading, notice, progressCard, when } from "../parts/layout.js";
 import { isActive, runsEnded } from "../spec.js";
 
 export default async function sweepPage({ root, signal, id, query, me }) {
@@ -80,11 +80,7 @@ function standing(sweep) {
   const ended = `${count(runsEnded(sweep))} of ${counted(runs, "run")} ended`;
   return [
     isActive(sweep) &&
-      h(
-        "section.card",
-        h(".card-head", h("h2", ended), h("span.muted", waiting ?? timeLeft(seconds_left))),
-        progress("Runs ended", runsEnded(sweep) / runs),
-      ),
+      progressCard(ended, waiting ?? timeLeft(seconds_left), "Runs ended", runsEnded(sweep) / runs),
     verdict && notice(verdict.clear ? "good" : "info", verdict.message),
     failing &&
       notice(

@@ -140,5 +140,5 @@ function verticalScale({ most, fromZero }, values) {
   const low = values.reduce((least, value) => Math.min(least, value));
   const high = values.reduce((greatest, value) => Math.max(greatest, value));
   if (!most && low > 0 && high / low > LOG_RATIO) return logarithmic(low, high);
-  return linear(fromZero ? 0 : low, high, { most });
+  return linear(fromZero ? 0 : low, high, most);
 }

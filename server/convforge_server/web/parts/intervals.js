@@ -15,9 +15,7 @@ export function intervals(sweep, link) {
     range: balanced ? row.balanced_interval : row.interval,
   }));
   const ends = rows.flatMap(({ mean, range }) => range ?? mean ?? []).map(withinBounds);
-  const scale = ends.length
-    ? linear(Math.min(...ends), Math.max(...ends), { most: 1 })
-    : linear(0, 1);
+  const scale = ends.length ? linear(Math.min(...ends), Math.max(...ends), 1) : linear(0, 1);
   const place = (value) => `${100 * scale.at(withinBounds(value))}%`;
   const ticks = scale.ticks.map((at) =>
     h("span", { style: { left: place(at) } }, `${short(at * 100)}%`),

@@ -44,12 +44,16 @@ export const clipped = (text) => h("bdi.clip", { title: text }, text);
 export const progress = (label, share) =>
   h("progress", { "aria-label": label, value: Number.isFinite(share) && share });
 
+/** Work under way. `label` and `share` are its progress bar's. */
+export const progressCard = (title, note, label, share) =>
+  h("section.card", h(".card-head", h("h2", title), h("span.muted", note)), progress(label, share));
+
 export const bar = (share) => h("span.bar", { style: { "--share": share } });
 
 /** Each figure is a label, a value and a note. */
 export const figures = (...items) =>
   h(
-    "dl.figures",
+    "dl.card.figures",
     items
       .filter(Boolean)
       .map(([label, value, note]) =>

@@ -1,13 +1,15 @@
 // Axes: where a value lies, from 0 to 1, and the round values to label.
 
+const STEPS = 4; // about this many on a linear axis
+
 /** Widens the range to round ends, but not past `most`. */
-export function linear(low, high, { count = 4, most = Infinity } = {}) {
+export function linear(low, high, most = Infinity) {
   if (high - low < 1e-9) {
     const room = Math.abs(low) * 0.01 || 1;
     [low, high] = [Math.max(low - room, 0), high + room];
   }
   high = Math.min(high, most);
-  const step = roundStep((high - low) / count);
+  const step = roundStep((high - low) / STEPS);
   const [first, last] = [Math.floor(low / step + 1e-9), Math.ceil(high / step - 1e-9)];
   const at = (value) => (value / step - first) / (last - first);
   return { at, ticks: range(first, last).map((index) => index * step) };
