@@ -20,7 +20,7 @@ from joblib import cpu_count
 
 from convforge_engine.data.kinds import Kind, is_image_suffix, kind_of
 from convforge_engine.data.members import CHUNK_BYTES, Member, Spool
-from convforge_engine.data.naming import clean_path, is_clutter, split_mentioned
+from convforge_engine.data.naming import clean_path, clean_text, is_clutter, split_mentioned
 from convforge_engine.data.upload import LimitError, Upload, UploadError, reading
 
 MAX_DEPTH = 8
@@ -156,10 +156,13 @@ class _Unpacker:
     def _linked(self, links: dict[str, str], entries: list[Member]) -> list[Member]:
         """A link counts only where it names a file in its own archive."""
         by_name = {entry.name: entry for entry in entries} if links else {}
+        linked = []
         for name, target in links.items():
-            if target not in by_name and not is_clutter(name):
+            if entry := by_name.get(clean_text(target)):
+                linked.append(entry._replace(name=name))
+            elif not is_clutter(name):
                 self._upload.skip(name, "it is a link, and not to a file in the archive")
-        return [by_name[to]._replace(name=name) for name, to in links.items() if to in by_name]
+        return linked
 
 
 def _placed(name: str, archive: Member, alone: bool) -> str:

@@ -117,6 +117,13 @@ def test_a_link_is_followed_only_within_its_archive(upload, tmp_path):
     assert [skipped.file for skipped in summary.skipped] == ["cat/out.png"]
 
 
+def test_a_link_is_followed_however_its_accents_are_spelt(upload):
+    name = "cafe\u0301.png"  # as macOS writes it
+    files = PETS | {f"cat/{name}": PETS["cat/0.png"], "cat/link.png": name}
+    summary, _ = upload({"x.tar": tarred(files)})
+    assert (summary.class_counts, summary.skipped) == ({"cat": 5, "dog": 3}, [])
+
+
 @pytest.mark.parametrize("length", [1024, 1100, 1600, 4096])
 def test_a_tar_that_is_cut_short_is_refused_not_read_in_part(upload, length):
     with pytest.raises(UploadError, match=r"x\.tar .* cut short"):
