@@ -171,6 +171,22 @@ def test_a_sweep_is_started_charted_downloaded_and_deleted(tab, http):
     expect(tab.text("No sweeps yet")).to_be_visible()
 
 
+def test_a_slow_deletion_leaves_the_user_on_the_page_they_went_to(tab, client):
+    job, held = client.train("digits", **QUICK), []
+    job.wait()
+    tab.open(f"jobs/{job.id}")
+    tab.page.wait_for_selector(".gallery")
+    tab.page.route(f"**/jobs/{job.id}", lambda route: held.append(route))
+    tab.press("Delete")
+    tab.press("Delete", within="dialog")
+    until(lambda: tab.page.title() and held)
+    button = tab.page.locator(".heading .danger").element_handle()
+    tab.press("Datasets")
+    held[0].continue_()
+    until(lambda: button.get_attribute("aria-busy") is None)
+    assert tab.page.evaluate("location.hash") == "#/datasets"
+
+
 def test_names_stay_text_and_no_page_is_wider_than_a_phone(tab, server):
     name = MARKUP + "w" * 150
     files = {each.replace("red/", f"{name}/"): content for each, content in photos().items()}

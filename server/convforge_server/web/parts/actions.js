@@ -24,12 +24,13 @@ export function action(label, work, kind = "") {
   return h(`button${kind}`, { type: "button", "data-key": label, onclick }, label);
 }
 
-/** Asks first, and afterwards shows the list that `route` was in. */
+/** Asks first, and afterwards shows the list that `route` was in, unless the user has left. */
 export function deletion(route, question, consequence) {
   async function work() {
     if (!(await confirmed(question, consequence, "Delete"))) return;
+    const here = location.hash;
     await remove(route);
-    location.replace(`#/${route.split("/")[0]}`);
+    if (location.hash === here) location.replace(`#/${route.split("/")[0]}`);
   }
   return action("Delete", work, ".danger");
 }
