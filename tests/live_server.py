@@ -9,6 +9,7 @@ import httpx
 from benchmarks import cluster
 from benchmarks.cluster import Server, until
 from convforge_client import Client, Epoch
+from tests.photos import parts
 
 QUICK = {"type": "cpu", "model": [{"type": "dense", "units": 16}], "epochs": 3, "batch_size": 128}
 ENDLESS = QUICK | {"epochs": 10_000, "batch_size": 8}
@@ -59,6 +60,9 @@ class LiveServer(Server):
         self.client.close()
         self.http.close()
         self.stop()
+
+    def uploaded(self, files, **fields):
+        return self.decoded(self.http.post("/datasets", files=parts(files), data=fields))
 
     def decoded(self, response):
         """The dataset that an upload became, ready or failed."""

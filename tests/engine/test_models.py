@@ -23,6 +23,7 @@ from convforge_engine.export import export
 from convforge_engine.prediction import Predictor
 from convforge_engine.spec import Conv, Dense, TrainingSpec
 from convforge_engine.training import train
+from tests.engine.data.files import encoded
 from tests.engine.random_networks import random_case, random_dataset
 
 DATASET = random_dataset(Shape(9, 12, 3), classes=5, train_count=100, test_count=200)
@@ -47,12 +48,6 @@ def untrained(case, classes=None):
         case.dataset.normalisation,
         views=case.spec.test_augment,
     )
-
-
-def encoded(pixels, file_format="PNG", **options):
-    file = io.BytesIO()
-    Image.fromarray(pixels).save(file, file_format, **options)
-    return file.getvalue()
 
 
 def test_predicting_the_scored_images_gives_the_reported_figures(finished):

@@ -83,7 +83,7 @@ def test_a_failed_upload_keeps_only_its_reason_until_the_next_try(server, http, 
     until(lambda: not server.dataset_files())
     refusal = problem(http.post("/jobs", json={"dataset": dataset["id"]}), 409)
     assert dataset["error"]["message"] in refusal["detail"]
-    server.decoded(http.post("/datasets", files=parts(photos()), data={"name": "pets"}))
+    server.uploaded(photos(), name="pets")
     assert [each.status for each in client.datasets() if not each.built_in] == ["ready"]
 
 

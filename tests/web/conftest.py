@@ -4,6 +4,8 @@ from pathlib import Path
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
+from tests.live_server import until
+
 expect.set_options(timeout=60_000)
 
 
@@ -59,6 +61,10 @@ class Tab:
         with self.page.expect_download() as started:
             self.press(name)
         return Path(started.value.path()).read_bytes()
+
+    def until(self, condition):
+        """Playwright delivers events only during a call to it, hence the one for the title."""
+        until(lambda: self.page.title() and condition())
 
     def has_status(self, status):
         expect(self.page.locator(".title .status")).to_have_text(status)

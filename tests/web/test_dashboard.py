@@ -12,7 +12,7 @@ from convforge_server.records import Caller
 from convforge_server.store.database import open_postgres, open_sqlite
 from convforge_server.store.tokens import Tokens
 from tests.live_server import ENDLESS, QUICK, under_way, until
-from tests.photos import parts, photos, written
+from tests.photos import photos, written
 
 MARKUP = "<img src=x onerror=alert(1)>"
 
@@ -89,7 +89,7 @@ def test_a_hidden_or_left_page_frees_its_connection(tab, client):
             document.dispatchEvent(new Event("visibilitychange"))""")
 
     def streams_become(count):
-        until(lambda: tab.page.title() and len(open_streams) == count)
+        tab.until(lambda: len(open_streams) == count)
 
     tab.open(f"jobs/{job.id}")
     streams_become(1)
@@ -179,7 +179,7 @@ def test_a_slow_deletion_leaves_the_user_on_the_page_they_went_to(tab, client):
     tab.page.route(f"**/jobs/{job.id}", lambda route: held.append(route))
     tab.press("Delete")
     tab.press("Delete", within="dialog")
-    until(lambda: tab.page.title() and held)
+    tab.until(lambda: held)
     button = tab.page.locator(".heading .danger").element_handle()
     tab.press("Datasets")
     held[0].continue_()
@@ -191,7 +191,7 @@ def test_names_stay_text_and_no_page_is_wider_than_a_phone(tab, server):
     name = MARKUP + "w" * 150
     files = {each.replace("red/", f"{name}/"): content for each, content in photos().items()}
     files[f"blue/{MARKUP}.png"] = b""
-    upload = server.decoded(server.http.post("/datasets", files=parts(files), data={"name": name}))
+    upload = server.uploaded(files, name=name)
     untrained = QUICK | {"optimizer": {"learning_rate": 1e-9}, "seed": 1, "name": name}
     job, other = (server.client.train(upload["id"], **untrained) for _ in range(2))
     other.wait()

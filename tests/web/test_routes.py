@@ -8,7 +8,7 @@ import pytest
 from PIL import Image
 
 from tests.live_server import QUICK, problem
-from tests.photos import parts, photos
+from tests.photos import photos
 
 UNTRAINED = QUICK | {"optimizer": {"learning_rate": 1e-9}, "seed": 1, "epochs": 1}
 
@@ -17,10 +17,6 @@ def pixels(picture):
     if isinstance(picture, str):
         picture = base64.b64decode(picture.removeprefix("data:image/png;base64,"))
     return np.asarray(Image.open(io.BytesIO(picture)))
-
-
-def upload(server, files, **fields):
-    return server.decoded(server.http.post("/datasets", files=parts(files), data=fields))["id"]
 
 
 def test_the_page_comes_with_a_strict_policy_and_only_its_own_folder_is_served(http):
@@ -34,7 +30,7 @@ def test_the_page_comes_with_a_strict_policy_and_only_its_own_folder_is_served(h
 
 def test_samples_are_the_uploaded_images_a_page_of_classes_at_a_time(server, http):
     files = photos(5)
-    route = f"/datasets/{upload(server, files)}/samples"
+    route = f"/datasets/{server.uploaded(files)['id']}/samples"
     first = http.get(route, params={"limit": 2, "images": 3}).json()
     rest = http.get(route, params={"after": "green"}).json()
     assert (first["has_more"], rest["has_more"]) == (True, False)
@@ -50,13 +46,13 @@ def test_samples_are_the_uploaded_images_a_page_of_classes_at_a_time(server, htt
 
 def test_a_page_of_samples_is_bounded_however_many_are_asked_for(server, http):
     images = enumerate(photos(44, size=(4, 4)).values())
-    dataset = upload(server, {f"kind{n % 66}/{n}.png": content for n, content in images})
+    dataset = server.uploaded({f"kind{n % 66}/{n}.png": content for n, content in images})["id"]
     page = http.get(f"/datasets/{dataset}/samples", params={"limit": 1000, "images": 16}).json()
     assert (len(page["data"]), page["has_more"]) == (64, True)
 
 
 def test_a_large_image_is_shrunk_and_keeps_its_shape(server, http):
-    dataset = upload(server, photos(2, size=(100, 200)), size="100x200x3")
+    dataset = server.uploaded(photos(2, size=(100, 200)), size="100x200x3")["id"]
     sample = http.get(f"/datasets/{dataset}/samples").json()["data"][0]["images"][0]
     assert pixels(sample["picture"]).shape == (48, 96, 3)
 
@@ -67,7 +63,7 @@ def test_a_mistake_has_its_own_picture_however_the_job_drew_its_split(server, gi
     if given_test_split:
         files = {f"train/{name}": content for name, content in files.items()}
         files |= {f"test/{name}": content for name, content in photos(4, seed=1).items()}
-    dataset = upload(server, files)
+    dataset = server.uploaded(files)["id"]
     plain, drawn = (client.train(dataset, **UNTRAINED, validation_fraction=f) for f in (None, 0.5))
     drawn.wait()
     child = client.train(dataset, **UNTRAINED, parent=drawn.id)
