@@ -7,17 +7,15 @@ from typing import ParamSpec, TypeVar
 import tenacity
 from sqlalchemy.exc import DBAPIError, OperationalError
 
+from convforge_server.errors import cause
+
 log = logging.getLogger(__name__)
 
 P = ParamSpec("P")
 T = TypeVar("T")
 
+STORAGE_WAIT_SECONDS = 60.0  # for a file store that is full or away
 _PAUSES = tenacity.wait_exponential(multiplier=0.05, max=1)
-
-
-def cause(error: BaseException | None) -> str:
-    """In one line, without the statement that failed."""
-    return " ".join(str(error.orig if isinstance(error, DBAPIError) else error).split())
 
 
 def _is_database_outage(error: BaseException) -> bool:
@@ -51,5 +49,5 @@ class Patience:
         """For as long as it takes. `call` must be safe to repeat."""
         return self._database(call, *args, **kwargs)
 
-    def storage(self, seconds: float, call: Callable[[], T]) -> T:
+    def storage(self, call: Callable[[], T], seconds: float = STORAGE_WAIT_SECONDS) -> T:
         return self._storage.copy(stop=tenacity.stop_after_delay(seconds))(call)
