@@ -32,9 +32,13 @@ class Map:
     groups: int
     height: int = 1
     width: int = 1
+    fold: int = 0  # in a colour batch, the pixels that a loader folds into one
 
     @property
     def vectors(self) -> int:
+        """As stored."""
+        if self.fold:
+            return int(divide_up(self.images * self.height * (self.width + self.fold - 1), 2))
         return self.images * self.groups * self.height * self.width
 
     def flattened(self) -> "Map":
@@ -58,13 +62,14 @@ class Convolution:
 
     @classmethod
     def of(cls, layer: Layer, source: Map | None, images: int) -> "Convolution":
-        """The forward pass. With no source map, the input is what gather.cu folds together."""
+        """The forward pass. With no source map, the input is a batch from gather.cu."""
         height, width, filters = layer.output
         output = Map(images, groups_of(filters), height, width)
         kernel, padding, pool = layer.kernel, layer.padding, layer.pool
         if source is None:
-            groups = groups_of(kernel * layer.input.channels)
-            folded = Map(images, groups, layer.input.height, layer.unpooled.width)
+            fold = kernel if layer.input.channels == 3 and not layer.dense else 0
+            groups = groups_of(4 * fold or kernel * layer.input.channels)
+            folded = Map(images, groups, layer.input.height, layer.unpooled.width, fold)
             return cls(folded, output, kernel, 1, padding, 0, 1, pool, normed=layer.has_norm)
         if layer.input[:2] != (source.height, source.width):
             source = source.flattened()

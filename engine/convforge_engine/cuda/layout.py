@@ -8,6 +8,8 @@ import numpy as np
 from convforge_engine.cuda.geometry import Convolution, Map, groups_of
 from convforge_engine.network import Floats, Network
 
+Piece = tuple[slice, tuple[slice, slice]]  # some channels, and the same as [group, its channel]
+
 
 def convolutions_of(network: Network, images: int) -> list[Convolution]:
     convolutions: list[Convolution] = []
@@ -65,17 +67,25 @@ class ParameterLayout:
                 shape = each.output.groups, groups_of(channels), -1, 8, 8
                 padded = matrices.reshape(shape).transpose(0, 3, 2, 1, 4)
             else:
-                shape = each.output.groups, -1, groups_of(channels), 8, 8
+                shape = each.output.groups, -1, each.input.groups, 8, 8
                 padded = matrices.reshape(shape).transpose(0, 3, 1, 2, 4)
+            fold = each.input.fold
             for filters, filter_groups in _pieces(layer.filters):
-                for inputs, input_groups in _pieces(channels):
+                for inputs, input_groups in _pixels(fold) if fold else _pieces(channels):
                     view = padded[*filter_groups, :, *input_groups]
                     yield weights[filters, :, inputs].reshape(view.shape), view
 
 
-def _pieces(count: int) -> Iterator[tuple[slice, tuple[slice, slice]]]:
-    """The whole groups and the rest, each as channels and as [group, channel of the group]."""
+def _pieces(count: int) -> Iterator[Piece]:
+    """The whole groups and the rest."""
     whole, rest = divmod(count, 8)
     yield slice(0, 8 * whole), (slice(0, whole), slice(8))
     if rest:
         yield slice(8 * whole, count), (slice(whole, whole + 1), slice(rest))
+
+
+def _pixels(count: int) -> Iterator[Piece]:
+    """Colour pixels, in half a group each."""
+    for pixel in range(count):
+        group, first = divmod(4 * pixel, 8)
+        yield slice(3 * pixel, 3 * pixel + 3), (slice(group, group + 1), slice(first, first + 3))

@@ -122,11 +122,16 @@ class StepCheck:
         def fold(values):
             padding = [(0, 0), (0, 0), (layer.padding, layer.kernel), (0, 0)]
             padded = np.pad(values.reshape(-1, *layer.input), padding)
-            taps = [padded[:, :, x : x + layer.unpooled.width] for x in range(layer.kernel)]
+            if batch.fold:
+                return np.pad(padded[:, :, : batch.width + batch.fold - 1], [(0, 0)] * 3 + [(0, 1)])
+            taps = [padded[:, :, x : x + batch.width] for x in range(layer.kernel)]
             return np.concatenate(taps, axis=3)
 
-        channels = layer.kernel * layer.input.channels
-        found = self.read_map("batch0", self.plan.convolutions[0].input, channels)
+        batch = self.plan.convolutions[0].input
+        if batch.fold:
+            found = np.resize(self.read("batch0", np.float16), fold(images).shape)
+        else:
+            found = self.read_map("batch0", batch, layer.kernel * layer.input.channels)
         assert_close(found, fold(images), "gather")
         rounded = np.zeros(1 + images.size)
         rounded[fold(1 + np.arange(images.size))] = found

@@ -36,8 +36,21 @@ def curve_and_scores(device, case):
     [("emulated_gpu", 1), *((name, seed) for name in ("gpu", "oldest_gpu") for seed in range(6))],
 )
 def test_losses_and_scores_follow_the_cpu(request, device, seed):
-    case = random_case(seed, rich=seed % 2 == 1)
-    curve, scores = curve_and_scores(request.getfixturevalue(device), case)
+    check_against_cpu(request.getfixturevalue(device), random_case(seed, rich=seed % 2 == 1))
+
+
+@pytest.mark.parametrize("device", ["emulated_gpu", "gpu"])
+@pytest.mark.parametrize(
+    ("blocks", "image"),
+    [([Conv(filters=4)], (5, 7, 3)), ([], (1, 3, 1))],
+    ids=["an odd number of colour pixels", "three grey pixels"],
+)
+def test_batches_that_end_within_a_vector_follow_the_cpu(request, device, blocks, image):
+    check_against_cpu(request.getfixturevalue(device), fixed_case(blocks, image, 3, 5))
+
+
+def check_against_cpu(device, case):
+    curve, scores = curve_and_scores(device, case)
     expected_curve, expected_scores = curve_and_scores(Cpu(), case)
     np.testing.assert_allclose(curve, expected_curve, rtol=0.005)
     np.testing.assert_allclose(scores.losses, expected_scores.losses, rtol=0.005, atol=0.002)

@@ -6,7 +6,8 @@
 //
 // Block (x, y) makes band y of image x, counting through one batch after another. It prepares
 // the band's rows in shared memory (RowBox: rows, columns with their padding), then folds them
-// (FoldBox: groups, rows, columns).
+// (FoldBox: groups, rows, columns). A colour batch (types.cuh) would grow fourfold, so it is stored
+// as prepared, and patch.cuh folds it.
 //
 // This kernel alone runs beside its predecessor, and only waits at its end. The two count as one in
 // ordering.cuh, since the next kernel's wait then covers both.
@@ -47,9 +48,11 @@ __device__ inline bool within(int position, int start, unsigned length) {
   return static_cast<unsigned>(position - start) < length;
 }
 
-__device__ inline void prepare_rows(Shared& shared, const unsigned char* images,
-                                    const Channel (&channels)[Image::channels]) {
-  const auto [index, change] = shared.pick;
+// Calls store(row of the band, column, its channels in fp16) for each of this thread's pixels.
+template <class Store>
+__device__ inline void prepare_rows(Pick pick, const unsigned char* images,
+                                    const Channel (&channels)[Image::channels], Store store) {
+  const auto [index, change] = pick;
   const unsigned char* image =
       images + 1ull * index * Image::height * Image::width * Image::channels;
   const int hole_top = static_cast<int>(change.hole_row * Image::height) - change.hole_side / 2;
@@ -73,15 +76,15 @@ __device__ inline void prepare_rows(Shared& shared, const unsigned char* images,
     const bool hidden = within(row, hole_top, change.hole_side) &&
                         within(column - Fold::padding, hole_left, change.hole_side);
     const bool inside = within(column - Fold::padding, 0, Image::width) && !hidden;
-    unsigned short* to =
-        shared.values + (walk.own.c + step.c) * ROW_VALUES + column * Image::channels;
+    unsigned values[Image::channels];
 #pragma unroll
     for (int channel = 0; channel < Image::channels; ++channel) {
       const auto [scale, offset] = channels[channel];
-      to[channel] = to_half(inside ? pixels[turn][channel] * (scale * change.gain) +
-                                         (offset * change.gain + change.lift)
-                                   : 0.f);
+      values[channel] = to_half(inside ? pixels[turn][channel] * (scale * change.gain) +
+                                             (offset * change.gain + change.lift)
+                                       : 0.f);
     }
+    store(walk.own.c + step.c, column, values);
   });
 }
 
@@ -106,6 +109,16 @@ __device__ inline void fold_rows(const Shared& shared, Vector* output) {
   });
 }
 
+// Each step's batch starts on a whole Vector.
+__device__ inline void store_colour_pixel(Vector* batches, int row, int column,
+                                          const unsigned* values) {
+  constexpr int PIXELS = Output::height * RowBox::size_d;
+  Vector* batch = batches + blockIdx.x / Output::images * divide_up(Output::images * PIXELS, 2);
+  const int index = blockIdx.x % Output::images * PIXELS + row * RowBox::size_d + column;
+  if (row < Output::height)
+    reinterpret_cast<HalfQuad*>(batch)[index] = {values[0] | values[1] << 16, values[2]};
+}
+
 extern "C" __global__ void __launch_bounds__(Block::threads)
     gather(const Step* steps, const Recipe* recipe, const Channel* normalisation,
            const unsigned* split_size, const unsigned char* images, const int* labels,
@@ -123,10 +136,21 @@ extern "C" __global__ void __launch_bounds__(Block::threads)
   }
   __syncthreads();
   const int label = labels[shared.pick.index];
-  prepare_rows(shared, images, channels);
+  prepare_rows(shared.pick, images, channels, [&](int row, int column, const unsigned* values) {
+    if constexpr (Output::fold > 0) {
+      store_colour_pixel(batches, blockIdx.y * RowBox::size_c + row, column, values);
+    } else {
+#pragma unroll
+      for (int channel = 0; channel < Image::channels; ++channel) {
+        shared.values[row * ROW_VALUES + column * Image::channels + channel] = values[channel];
+      }
+    }
+  });
   const float weight = Fold::training ? class_weights[label] : 1.f;
-  __syncthreads();
-  fold_rows(shared, batches + image * Output::groups * Output::height * Output::width);
+  if constexpr (Output::fold == 0) {
+    __syncthreads();
+    fold_rows(shared, batches + image * Output::groups * Output::height * Output::width);
+  }
   if (blockIdx.y == 0 && thread_index() == 0) batch_labels[image] = {label, weight};
   if (image == 0 && blockIdx.y == 0 && thread_index() == 0) wait_for_earlier_kernels();
 }

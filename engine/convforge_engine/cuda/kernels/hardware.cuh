@@ -48,17 +48,18 @@ __device__ inline unsigned shared_address(const void* pointer) {
 //
 // SCATTERED is for neighbouring sources whose targets lie apart. Such copies go through this
 // multiprocessor's cache, as they would otherwise ask L2 for the same sector more than once.
-template <bool SCATTERED>
-__device__ inline void start_copy(Vector* target, const Vector* source, bool present) {
-#define START_COPY(cache)                                                             \
-  asm volatile(                                                                       \
-      "{ .reg .pred absent; setp.eq.u32 absent, %2, 0;"                               \
-      "cp.async." cache ".shared.global [%0], [%1], 16, absent; }"                    \
-      :                                                                               \
-      : "r"(shared_address(target)), "l"(source), "r"(static_cast<unsigned>(present)) \
+template <bool SCATTERED, class Unit>
+__device__ inline void start_copy(Unit* target, const Unit* source, bool present) {
+#define START_COPY(cache)                                                              \
+  asm volatile(                                                                        \
+      "{ .reg .pred absent; setp.eq.u32 absent, %2, 0;"                                \
+      "cp.async." cache ".shared.global [%0], [%1], %3, absent; }"                     \
+      :                                                                                \
+      : "r"(shared_address(target)), "l"(source), "r"(static_cast<unsigned>(present)), \
+        "n"(sizeof(Unit))                                                              \
       : "memory")
   if constexpr (Target::capability < 80) {
-    *target = present ? *source : Vector{};
+    *target = present ? *source : Unit{};
   } else if constexpr (SCATTERED) {
     START_COPY("ca");
   } else {

@@ -33,9 +33,13 @@ __device__ inline Pixel cell_position(unsigned cell) {
           static_cast<int>(cell % Cells::columns)};
 }
 
-// The index of a Vector in a map in device memory.
+// The index of a Vector in a map in device memory or, in a colour batch, of its first half.
 template <class Map>
 __device__ inline int map_index(Pixel pixel, int group) {
+  if constexpr (Map::fold > 0) {
+    const int row = pixel.image * Map::height + pixel.row;
+    return row * (Map::width + Map::fold - 1) + pixel.column + 2 * group;
+  }
   return ((pixel.image * Map::groups + group) * Map::height + pixel.row) * Map::width +
          pixel.column;
 }
@@ -119,7 +123,12 @@ class PatchLoader {
       const int distance = map_index<Map>({step.a, step.c, step.d}, step.b);
       const bool present = map_holds<Map>(
           {pixel.image + step.a, pixel.row + step.c, pixel.column + step.d}, group + step.b);
-      if constexpr (POOL == 1) {
+      if constexpr (Map::fold > 0) {
+        HalfQuad* target = reinterpret_cast<HalfQuad*>(patch + offset(step, 0, 0));
+        const HalfQuad* source = reinterpret_cast<const HalfQuad*>(map) + index + distance;
+        start_copy<true>(target, source, present);
+        start_copy<true>(target + 1, source + 1, present && group + step.b < Map::fold / 2);
+      } else if constexpr (POOL == 1) {
         start_copy<true>(patch + offset(step, 0, 0), map + index + distance, present);
       } else {
         gradients[turn] = present ? load_fresh(map + index + distance) : Vector{};

@@ -2,6 +2,10 @@
 //
 // A map of activations or gradients is fp16, laid out [image][group][row][column][8], where a
 // group is 8 channels. A dense layer's map has one row and one column. Unused channels are zero.
+//
+// A batch of colour images, which has a Map::fold, is smaller: [image][row][column][4], with
+// fold - 1 more columns. It is read as a map whose pixel x has the channels of stored pixels x to
+// x + fold - 1, two to a group.
 #pragma once
 
 using HalfPair = unsigned;  // two fp16 values, the first in the low bits
@@ -33,7 +37,7 @@ struct alignas(16) Sums {
   }
 };
 
-// Four parameters, and their fp16 copy.
+// Four parameters, and their fp16 copy or a colour pixel.
 using Quad = Sums;
 struct alignas(8) HalfQuad {
   HalfPair pairs[2];

@@ -23,7 +23,7 @@ struct Thread {
   ucontext_t start;
   bool started, ended, at_barrier, waiting;
   int exchanges;
-  std::vector<std::pair<Vector*, Vector>> copies;
+  std::vector<std::pair<HalfQuad*, HalfQuad>> copies;
   char stack[1 << 16];
 };
 
@@ -125,8 +125,8 @@ static void launch(unsigned count_x, unsigned count_y, void* const* pointers) {
   delete[] threads;
 }
 
-inline bool in_shared_memory(const Vector* vector) {
-  return vector >= shared_memory && vector < std::end(shared_memory) - 1;
+inline bool in_shared_memory(const void* address) {
+  return address >= shared_memory && address < std::end(shared_memory) - 1;
 }
 
 inline unsigned half_of(HalfPair pair, int which) {
@@ -208,11 +208,14 @@ inline float rsqrtf(float value) {
   return 1 / sqrtf(value);
 }
 
-template <bool SCATTERED>
-static void start_copy(Vector* target, const Vector* source, bool present) {
+template <bool SCATTERED, class Unit>
+static void start_copy(Unit* target, const Unit* source, bool present) {
   assert(emulation::in_shared_memory(target));
-  emulation::self().copies.emplace_back(target, present ? *source : Vector{});
-  memset(target, 0xff, sizeof(Vector));
+  for (unsigned i = 0; i < sizeof(Unit) / sizeof(HalfQuad); ++i) {
+    const HalfQuad value = present ? reinterpret_cast<const HalfQuad*>(source)[i] : HalfQuad{};
+    emulation::self().copies.emplace_back(reinterpret_cast<HalfQuad*>(target) + i, value);
+  }
+  memset(target, 0xff, sizeof(Unit));
 }
 
 static void wait_for_copies() {
