@@ -146,7 +146,7 @@ class GpuJob:
         self._addresses: list[int] = []
         self._datasets: list[cupy.cuda.Memory] = []
         self._functions: dict[str, Future[cupy.cuda.Function]] = {}  # by source
-        self._config = cache(partial(_launch_config, self._stream.ptr))
+        self._config = cache(partial(_launch_config, self._stream.ptr, alone=not gpu.jobs))
 
     def close(self) -> None:
         for address in self._addresses:
@@ -230,11 +230,12 @@ class GpuJob:
         checked(driver.cuLaunchKernelEx(config, function, pointers.buffer_info()[0], 0))
 
 
-def _launch_config(stream: int, block: Block, overlaps: bool) -> driver.CUlaunchConfig:
+def _launch_config(stream: int, block: Block, overlaps: bool, alone: bool) -> driver.CUlaunchConfig:
+    """Beside other jobs, shared memory that a block only reserves would keep their blocks out."""
     config = driver.CUlaunchConfig()
     config.gridDimX, config.gridDimY, config.gridDimZ = block.count_x, block.count_y, 1
     config.blockDimX, config.blockDimY, config.blockDimZ = block.threads, 1, 1
-    config.sharedMemBytes = max(block.shared_bytes, block.reserved_bytes)
+    config.sharedMemBytes = max(block.shared_bytes, block.reserved_bytes * alone)
     config.hStream = driver.CUstream(stream)
     if overlaps:
         overlap = driver.CUlaunchAttribute()
