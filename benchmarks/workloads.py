@@ -120,6 +120,7 @@ SMALL = [
 WIDE = [
     Workload("photo-32", Shape(128, 128, 3), PRESETS["photo"].blocks, 32),
     Workload("vgg-512", Shape(32, 32, 3), PRESETS["vgg"].blocks, 512),
+    Workload("dense-1024", Shape(32, 32, 3), [Dense(units=4096)] * 2, 1024),
 ]
 
 
