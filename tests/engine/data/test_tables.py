@@ -107,6 +107,32 @@ def test_splits_come_from_a_column(upload):
     assert upload(FILES | {"t.csv": table(rows)})[0].splits == {"train": 9, "validation": 3}
 
 
+def test_json_lines_may_leave_fields_out_of_their_first_records(upload):
+    records = [{"file": name, "camera": "ab"[at % 2]} for at, name in enumerate(FILES)]
+    for record, label in zip(records[1:], NAMES[1:], strict=True):
+        record["label"] = label
+    for record in records[-3:]:
+        record["split"] = "val"
+    summary, _ = upload(FILES | {"t.jsonl": "\n".join(map(json.dumps, records)).encode()})
+    assert summary.classes == sorted(set(NAMES))
+    assert summary.splits == {"train": 8, "validation": 3}
+    assert [each.file for each in summary.skipped] == ["images/000.png"]
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        ("\n".join(map(json.dumps, LABEL_ROWS)), "Line 1 of t.jsonl is not a JSON object"),
+        (json_lines(LABEL_ROWS).decode()[:-5], "Line 12 of t.jsonl is not a JSON object"),
+        ("\n".join(json.dumps({f"{at:03}.png": "tea"}) for at in range(200)), "share their fields"),
+    ],
+    ids=["lists", "cut short", "keyed by file"],
+)
+def test_json_lines_that_are_no_table_are_refused_with_the_cause(upload, content, cause):
+    with pytest.raises(UploadError, match=cause):
+        upload(FILES | {"t.jsonl": content.encode()})
+
+
 def test_each_split_may_have_its_own_table_and_reuse_file_names(upload):
     rows = table([["id", "label"], [0, "a"], [1, "b"], [2, "b"]])
     files = photos("train", "test") | {"train.csv": rows, "sample_submission.csv": rows}

@@ -4,6 +4,7 @@ import csv
 import io
 import json
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from itertools import chain, islice
 
 from convforge_engine.data.members import Member
@@ -14,6 +15,8 @@ Row = list[str]
 
 _DELIMITERS = "\t;|, "  # the comma and the space also occur inside the cells of the others
 _MAX_LINE = 2**23  # characters
+_MAX_SPARE_FIELDS = 100  # beyond the widest record's; each becomes a cell of every row
+_JSON_ADVICE = 'Write each line like {"file": "1.jpg", "label": "cat"}.'
 _LABEL_NAMES = (  # the first group that a table has a column from decides
     {"label", "labels", "labelname", "finelabel", "class", "classname", "classlabel"},
     {"category", "categoryname", "target", "y", "classes", "classid", "labelid", "categoryid"},
@@ -64,9 +67,10 @@ def check_text(file: str, cell: str) -> str:
 
 def rows(table: Member) -> Iterator[Row]:
     """Every row that is not blank. Cells keep their spaces."""
-    reader = {"xlsx": _sheet, "xlsm": _sheet, "jsonl": _json_lines}.get(table.suffix, _delimited)
+    reader = _sheet if table.suffix in ("xlsx", "xlsm") else _delimited
     with reading(table.name, "a table"), table.open() as file:
-        yield from (row for row in reader(file) if any(map(str.strip, row)))
+        found = _json_lines(table) if table.suffix == "jsonl" else reader(file)
+        yield from (row for row in found if any(map(str.strip, row)))
 
 
 def _lines(file: io.BufferedReader) -> Iterator[str]:
@@ -84,12 +88,34 @@ def _delimited(file: io.BufferedReader) -> Iterator[Row]:
     return csv.reader(chain(first, lines), delimiter=delimiter, skipinitialspace=True)
 
 
-def _json_lines(file: io.BufferedReader) -> Iterator[Row]:
-    header: Row = []
-    for record in map(json.loads, filter(str.strip, _lines(file))):
-        if not header:
-            yield _cells(header := list(record))
-        yield _cells(map(record.get, header))
+def _json_lines(table: Member) -> Iterator[Row]:
+    """Any record may leave fields out, so a first pass gathers the header."""
+    header: dict[str, None] = {}
+    widest = 0
+    with suppress(UploadError):  # the second pass raises it, after the rows before it
+        for record in _records(table):
+            header |= dict.fromkeys(record)
+            widest = max(widest, len(record))
+    if len(header) > widest + _MAX_SPARE_FIELDS:
+        raise UploadError(f"The lines of {table.name} do not share their fields. {_JSON_ADVICE}")
+    yield _cells(header)
+    yield from (_cells(map(record.get, header)) for record in _records(table))
+
+
+def _records(table: Member) -> Iterator[dict[str, object]]:
+    with table.open() as file:
+        for number, line in enumerate(_lines(file), 1):
+            if not line.strip():
+                continue
+            try:
+                record = json.loads(line)
+            except ValueError:
+                record = None
+            if not isinstance(record, dict):
+                raise UploadError(
+                    f"Line {number:,} of {table.name} is not a JSON object. {_JSON_ADVICE}"
+                )
+            yield record
 
 
 def _sheet(file: io.BufferedReader) -> Iterator[Row]:
