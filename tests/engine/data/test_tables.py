@@ -133,6 +133,11 @@ def test_json_lines_that_are_no_table_are_refused_with_the_cause(upload, content
         upload(FILES | {"t.jsonl": content.encode()})
 
 
+def test_labels_in_plain_json_are_named_as_unused(upload):
+    with pytest.raises(UploadError, match=r"not used: labels\.json"):
+        upload(FILES | {"labels.json": json.dumps(dict(LABEL_ROWS[1:])).encode()})
+
+
 def test_each_split_may_have_its_own_table_and_reuse_file_names(upload):
     rows = table([["id", "label"], [0, "a"], [1, "b"], [2, "b"]])
     files = photos("train", "test") | {"train.csv": rows, "sample_submission.csv": rows}

@@ -15,7 +15,9 @@ from convforge_engine.data.upload import Upload, UploadError
 
 MAX_TEXT_FILES = 50  # more than this are captions or boxes, one for each image
 
-_UNSUPPORTED = {"7z", "rar", "zst", "xls", "ods", "numbers", "h5", "hdf5", "mat", "pkl", "arrow"}
+_UNSUPPORTED = {
+    "7z", "rar", "zst", "xls", "ods", "numbers", "json", "h5", "hdf5", "mat", "pkl", "arrow"
+}  # fmt: skip
 
 
 def read(
