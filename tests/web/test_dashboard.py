@@ -138,6 +138,24 @@ def test_jobs_side_by_side_show_what_differs(tab, client):
     expect(tab.page.locator(".notice")).to_contain_text("No GPU worker")
 
 
+def test_a_deleted_job_is_no_longer_picked_to_compare(tab, client):
+    jobs = [client.train("digits", type="gpu", name=name).cancel() for name in "abcd"]
+    tray = tab.page.locator(".tray")
+    tab.open()
+    for name in "abcd":
+        tab.field(f"Compare {name}").check()
+    tab.press("a")
+    tab.press("Delete")
+    tab.press("Delete", within="dialog")
+    expect(tray).to_contain_text("Compare 3 jobs")
+    jobs[1].delete()
+    expect(tray).to_contain_text("Compare 2 jobs")
+    tab.press("Failed")
+    expect(tab.text("There are no failed jobs.")).to_be_visible()
+    expect(tray).to_contain_text("Compare 2 jobs")
+    assert tab.refusals() == {404}
+
+
 def test_both_devices_get_the_lighter_defaults(tab, client):
     tab.open("jobs/new?dataset=mnist&type=both")
     tab.press("Start training")

@@ -20,12 +20,26 @@ export const jobLink = (job) =>
 /** `link` gives the address of the page after an id, and `none` what to show for no jobs. */
 export function jobTable({ me, link, none }) {
   const [element, tray] = [h("div"), h(".tray")];
+  const elsewhere = new Set(); // picked jobs that are off this page, and were found to exist
   let page, after;
 
   async function refresh(filter, signal) {
     page = await get(withQuery("jobs", { ...filter, history: false, limit: PAGE }), signal);
     after = filter.after;
+    await Promise.all([...picked].map((id) => dropIfDeleted(id, signal)));
     render();
+  }
+
+  async function dropIfDeleted(id, signal) {
+    if (page.data.some((job) => job.id === id)) return elsewhere.delete(id);
+    if (elsewhere.has(id)) return;
+    try {
+      await get(path`jobs/${id}`, signal);
+      elsewhere.add(id);
+    } catch (error) {
+      if (error.status !== 404) throw error;
+      picked.delete(id);
+    }
   }
 
   function render() {
