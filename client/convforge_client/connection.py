@@ -21,6 +21,10 @@ RECONNECT_PAUSE_SECONDS = 0.2
 
 def item_path(collection: str, item_id: str) -> str:
     """An id stays one segment of the path, even `..` or none."""
+    if "/" in (item_id or ""):  # the server would split the path there, even at %2F
+        kind = collection.removesuffix("s")
+        message = f"{item_id!r} is not a {kind}'s id, since it holds a slash."
+        raise ApiError(message, 404, f"{kind}_not_found", [])
     return f"/{collection}/" + quote(item_id or " ", safe="", errors="replace").replace(".", "%2E")
 
 

@@ -136,6 +136,8 @@ def test_lists_print_as_a_table_or_as_json(cli, command, field, value):
         ("train digits --detach --local", "outlasts"),
         ("train mnist", "failed: Cannot use"),
         ("show nothing", "no job or sweep 'nothing'"),
+        ("delete photos/", "no job, sweep or dataset 'photos/'"),
+        ("predict new/1.jpg JOB", "'new/1.jpg' is not a job's id"),
     ],
 )
 def test_a_mistake_or_a_failed_job_is_one_line_and_a_failing_exit(cli, arguments, words):
