@@ -90,6 +90,15 @@ def test_ctrl_c_in_a_terminal_detaches_and_says_how_to_come_back(server, cli):
     assert json.loads(cli("cancel", job.id, "--json").stdout)["status"] == "cancelled"
 
 
+def test_ctrl_c_while_it_waits_for_an_answer_exits_with_130():
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        env = environment(CONVFORGE_URL=f"127.0.0.1:{silent.getsockname()[1]}")
+        with subprocess.Popen([*CLI, "jobs"], env=env) as jobs, silent.accept()[0] as connection:
+            connection.recv(1)
+            jobs.send_signal(signal.SIGINT)
+            assert jobs.wait() == 130
+
+
 def test_compare_without_a_gpu_runs_the_cpu_half_and_says_so(cli, client, spec):
     done = cli("compare", spec)
     assert done.returncode == 0

@@ -12,7 +12,14 @@ import click
 from convforge_client.cli import datasets, options, sweeps, trained, views
 from convforge_client.cli.comparison import print_comparison, speed_up
 from convforge_client.cli.spec import build_request
-from convforge_client.cli.terminal import answer, detach_from, print_json, say, warn
+from convforge_client.cli.terminal import (
+    EXIT_INTERRUPTED,
+    answer,
+    detach_from,
+    print_json,
+    say,
+    warn,
+)
 from convforge_client.client import Client
 from convforge_client.errors import ApiError, ConvforgeError
 from convforge_client.job import Job
@@ -22,7 +29,16 @@ from convforge_client.sweep import Sweep
 Item = TypeVar("Item")
 
 
-@click.group(context_settings={"help_option_names": ["-h", "--help"]})
+class Commands(click.Group):
+    def invoke(self, context: click.Context) -> Any:
+        try:
+            return super().invoke(context)
+        except KeyboardInterrupt:  # click would exit with 1, as for a failure
+            warn("", "Stopped.")
+            sys.exit(EXIT_INTERRUPTED)
+
+
+@click.group(cls=Commands, context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(package_name="convforge")
 def app() -> None:
     """Train image classifiers on a convforge server.
