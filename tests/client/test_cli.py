@@ -140,9 +140,7 @@ def test_lists_print_as_a_table_or_as_json(cli, command, field, value):
 @pytest.mark.parametrize(
     ("arguments", "words"),
     [
-        ("train", "Name a dataset"),
         ("train digits --model=paper", "model: "),
-        ("train digits --detach --local", "outlasts"),
         ("train mnist", "failed: Cannot use"),
         ("show nothing", "no job or sweep 'nothing'"),
         ("delete photos/", "no job, sweep or dataset 'photos/'"),
@@ -154,6 +152,21 @@ def test_a_mistake_or_a_failed_job_is_one_line_and_a_failing_exit(cli, arguments
     [line] = done.stderr.splitlines()
     assert done.returncode == 1
     assert words in line
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        ("train", "Name a dataset"),
+        ("train digits --detach --local", "outlasts"),
+        ("sweep digits --grid epochs", "a field and its values"),
+    ],
+)
+def test_a_wrong_command_line_exits_with_2_and_starts_nothing(cli, client, arguments, words):
+    done = cli(*arguments.split())
+    assert done.returncode == 2
+    assert words in done.stderr
+    assert not list(client.jobs())
 
 
 def test_with_no_server_it_says_how_to_get_one():

@@ -1,4 +1,5 @@
 import pytest
+from click import UsageError
 
 from convforge_client import ConvforgeError
 from convforge_client.cli.spec import build_request, build_sweep
@@ -62,5 +63,5 @@ def test_fields_may_be_spelt_as_their_options_are(tmp_path):
 
 
 def test_a_decimal_comma_is_not_read_as_two_values():
-    with pytest.raises(ConvforgeError, match="Write decimals"):
+    with pytest.raises(UsageError, match="Write decimals"):
         build_sweep(None, ["optimizer.weight_decay=0,01"], None, dataset="digits")

@@ -8,7 +8,6 @@ from typing import TypeVar
 import click
 
 from convforge_client.client import Client
-from convforge_client.errors import ConvforgeError
 from convforge_client.local import local_server
 
 Command = TypeVar("Command", bound=Callable[..., None])
@@ -80,7 +79,7 @@ def device_type(command: Command) -> Command:
 
 def check_detach(detach: bool, local: bool) -> None:
     if detach and local:
-        raise ConvforgeError(
+        raise click.UsageError(
             "--detach needs a server that outlasts this command: start `convforge-server run`, "
             "and leave out --local."
         )

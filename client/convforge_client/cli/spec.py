@@ -8,6 +8,8 @@ from contextlib import suppress
 from itertools import starmap
 from pathlib import Path
 
+from click import UsageError
+
 from convforge_client.cli.options import VIEWS
 from convforge_client.errors import ConvforgeError
 from convforge_client.records import Json
@@ -22,7 +24,7 @@ def build_request(spec: Path | None, **options: object) -> Json:
     if "job" in request or "grid" in request:
         raise ConvforgeError(f"{spec} describes a sweep. Run it with: convforge sweep --spec FILE")
     if "dataset" not in request:
-        raise ConvforgeError(NO_DATASET)
+        raise UsageError(NO_DATASET)
     return request
 
 
@@ -38,12 +40,12 @@ def build_sweep(
         raise ConvforgeError(f"In {spec}, `grid` must give a list of values for each field.")
     axes = dict(map(_axis, grid))
     if len(axes) < len(grid):
-        raise ConvforgeError("A field is given to --grid twice. List its values together: A,B,C")
+        raise UsageError("A field is given to --grid twice. List its values together: A,B,C")
     request["grid"] = dict(starmap(_in_full, _flattened(in_file))) | axes
     if seeds is not None:
         request["seeds"] = _values(seeds) if "," in seeds else _value(seeds)
     if "dataset" not in request and "dataset" not in request["grid"]:
-        raise ConvforgeError(NO_DATASET)
+        raise UsageError(NO_DATASET)
     return request
 
 
@@ -73,10 +75,10 @@ def _flattened(grid: Json, prefix: str = "") -> Iterator[tuple[str, object]]:
 def _axis(text: str) -> tuple[str, object]:
     field, equals, values = text.partition("=")
     if not equals:
-        raise ConvforgeError(f"--grid takes a field and its values, as in epochs=2,5; not {text}")
+        raise UsageError(f"--grid takes a field and its values, as in epochs=2,5; not {text}")
     field = field.strip().replace("-", "_")
     if field != "name" and re.search(r"\d,0\d+(,|$)", values):
-        raise ConvforgeError(f"In --grid {text}, commas part the values. Write decimals as 0.01.")
+        raise UsageError(f"In --grid {text}, commas part the values. Write decimals as 0.01.")
     return _in_full(field, _values(values))
 
 
