@@ -160,6 +160,8 @@ def test_a_mistake_or_a_failed_job_is_one_line_and_a_failing_exit(cli, arguments
         ("train", "Name a dataset"),
         ("train digits --detach --local", "outlasts"),
         ("sweep digits --grid epochs", "a field and its values"),
+        ("sweep digits --epochs 1 --csv nowhere/runs.csv", "no folder nowhere"),
+        ("export JOB -o nowhere/model.onnx", "no folder nowhere"),
     ],
 )
 def test_a_wrong_command_line_exits_with_2_and_starts_nothing(cli, client, arguments, words):

@@ -18,17 +18,26 @@ VIEWS = {
     "flip-shift": {"shift": 1, "flip": True},
 }
 
+
+def _in_a_folder(_: click.Context, __: click.Parameter, path: Path | None) -> Path | None:
+    if path and not path.parent.is_dir():
+        raise click.BadParameter(f"There is no folder {path.parent}.")
+    return path
+
+
+def output_file(*names: str, help: str) -> Callable[[Command], Command]:
+    """Checked at once, since the file may be written only after hours."""
+    file = click.Path(dir_okay=False, writable=True, path_type=Path)
+    return click.option(*names, type=file, callback=_in_a_folder, help=help)
+
+
 job_id = click.argument("job_id", metavar="JOB")
 job_or_sweep = click.argument("key", metavar="JOB|SWEEP")
 as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON, and nothing else.")
 local = click.option("--local", is_flag=True, help="Run a server for just this command.")
 size = click.option("--size", metavar="N", help="Resize uploaded images to N x N pixels.")
 detach = click.option("--detach", is_flag=True, help="Print its id and return.")
-csv_file = click.option(
-    "--csv",
-    type=click.Path(dir_okay=False, writable=True, path_type=Path),
-    help="Save a row for each of a sweep's runs in this file.",
-)
+csv_file = output_file("--csv", help="Save a row for each of a sweep's runs in this file.")
 
 _TRAINING = (
     click.argument("dataset", required=False),

@@ -59,7 +59,7 @@ def predict(job_id: str, paths: Sequence[str], as_csv: bool, as_json: bool, loca
 
 @click.command()
 @options.job_id
-@click.option("--output", "-o", type=click.Path(path_type=Path), help="Default: JOB.FORMAT")
+@options.output_file("--output", "-o", help="Default: JOB.FORMAT")
 @click.option(
     "--format",
     "file_format",
