@@ -149,6 +149,8 @@ class Client:
         return reason
 
     def _job_request(self, dataset: AnyPath | Dataset, size: int | str | None, rest: Json) -> Json:
+        if isinstance(parent := rest.get("parent"), Job):
+            rest = rest | {"parent": parent.id}
         if isinstance(dataset, Dataset):
             dataset = dataset.id
         if self.is_path(dataset):

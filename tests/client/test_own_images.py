@@ -99,3 +99,10 @@ def test_a_file_that_changes_is_not_sent_in_part(tmp_path, later):
     (tmp_path / "a").write_bytes(later)
     with pytest.raises(ConvforgeError, match="changed"):
         list(body.chunks())
+
+
+def test_a_job_itself_may_be_the_parent(client, tmp_path):
+    folder = written(tmp_path / "colours", photos())
+    first = client.train(folder, **QUICK)
+    first.wait()
+    assert client.train(folder, parent=first, epochs=1).spec["parent"] == first.id
