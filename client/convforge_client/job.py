@@ -96,8 +96,8 @@ class Job(Submitted):
         """Saves the trained model: as ONNX if `path` ends in `.onnx`, or else as safetensors."""
         format = format or ("onnx" if Path(path).suffix.lower() == ".onnx" else "safetensors")
         response = self._connection.request("GET", f"{self._path}/model", params={"format": format})
-        Path(path).write_bytes(response.content)
-        return Path(path)
+        (file := Path(path).expanduser()).write_bytes(response.content)
+        return file
 
     def _adopt(self, data: Json) -> Self:
         super()._adopt(data)

@@ -53,8 +53,9 @@ class Sweep(Submitted):
 
     def save_csv(self, path: str | Path) -> Path:
         """Saves a table with a row for each run."""
-        Path(path).write_bytes(self._connection.request("GET", f"{self._path}/runs.csv").content)
-        return Path(path)
+        response = self._connection.request("GET", f"{self._path}/runs.csv")
+        (file := Path(path).expanduser()).write_bytes(response.content)
+        return file
 
     def delete(self) -> None:
         """Removes a sweep that has ended, with its runs and their weights."""

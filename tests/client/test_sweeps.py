@@ -27,6 +27,14 @@ def test_a_sweep_is_followed_listed_and_opened(client):
     assert [each.wait() for each in client.sweeps()] == [sweep.rows]
 
 
+def test_files_are_saved_under_the_home_folder_by_a_tilde(client, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    sweep = client.sweep("digits", **QUICK)
+    sweep.wait()
+    saved = {sweep.save_csv("~/runs.csv"), next(sweep.jobs()).export("~/model.onnx")}
+    assert saved == set(tmp_path.iterdir())
+
+
 def test_a_cancelled_sweep_frees_its_worker(client):
     sweep = client.sweep("digits", seeds=200, **ENDLESS)
     for progress in sweep.updates():
