@@ -33,6 +33,11 @@ MAX_FIELD_ERRORS = 10
 BLOCKS = get_args(get_args(Block)[0])
 REQUEST_PARTS: tuple[type[Strict], ...] = (JobSpec, SweepSpec, Optimizer, Augment, *BLOCKS)
 FIELD_NAMES = {name for part in REQUEST_PARTS for name in part.model_fields}
+NESTED_FIELDS = {
+    name: f"{field}.{name}"
+    for field, part in (("optimizer", Optimizer), ("augment", Augment))
+    for name in part.model_fields.keys() - JobSpec.model_fields.keys()
+}
 BLOCK_TYPES = " or ".join(f'"{block.model_fields["type"].default}"' for block in BLOCKS)
 HTTP_CODES = {404: "route_not_found", 405: "method_not_allowed"}
 DATABASE_ERRORS = (exc.OperationalError, exc.InterfaceError, exc.InternalError, exc.TimeoutError)
@@ -171,6 +176,8 @@ def _explain(error: Mapping[str, Any]) -> str:
     match error["type"]:
         case "extra_forbidden":
             name = error["loc"][-1]
+            if name in NESTED_FIELDS:
+                return f"Unknown field. Did you mean {NESTED_FIELDS[name]!r}?"
             close = difflib.get_close_matches(name[:100], FIELD_NAMES - {name}, n=1)
             return f"Unknown field. Did you mean {close[0]!r}?" if close else "Unknown field."
         case "union_tag_invalid" | "union_tag_not_found":

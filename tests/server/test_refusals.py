@@ -17,6 +17,8 @@ CONV = {"type": "conv", "filters": 8}
         ({"dataset": "../digits"}, "dataset", "no dataset"),
         ({"epoch": 3}, "epoch", "Did you mean 'epochs'?"),
         ({"optimizer": {"learningrate": 1}}, "optimizer.learningrate", "'learning_rate'"),
+        ({"learning_rate": 1}, "learning_rate", "Did you mean 'optimizer.learning_rate'?"),
+        ({"flip": True}, "flip", "Did you mean 'augment.flip'?"),
         ({"optimizer": "sgd"}, "optimizer", "object"),
         ({"epochs": "5"}, "epochs", "integer"),
         ({"epochs": 0}, "epochs", "greater than"),
