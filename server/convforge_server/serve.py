@@ -1,5 +1,6 @@
 """A server's life: the data folder, the workers' supervisor and the API, until told to stop."""
 
+import errno
 import logging
 import os
 import signal
@@ -49,10 +50,11 @@ def _listen(host: str, port: int) -> socket.socket:
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
         listener = socket.create_server((host, port), family=family)
     except OSError as error:
-        raise StartupError(
-            f"Cannot listen on {host} port {port}: {os.strerror(error.errno or 0)}. "
-            "Choose another with --port."
-        ) from error
+        if error.errno in (errno.EADDRINUSE, errno.EACCES):
+            advice = f"{os.strerror(error.errno)}. Choose another with --port."
+        else:
+            advice = "--host takes one of this machine's addresses, without a port."
+        raise StartupError(f"Cannot listen on {host} port {port}: {advice}") from error
     # Connections inherit this. Without it, each small write can wait 40 ms for the one before.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     return listener

@@ -53,6 +53,7 @@ def test_local_without_the_server_extra_says_what_to_install(tmp_path):
     ("option", "settings", "words"),
     [
         ("--port={taken}", {}, "Choose another with --port"),
+        ("--host=127.0.0.1:{taken}", {}, "--host takes one of this machine's addresses"),
         ("--data-dir={file}", {}, "Cannot use"),
         ("--port=0", {"CONVFORGE_DATASET_MEMORY_MB": "lots"}, "CONVFORGE_DATASET_MEMORY_MB"),
     ],
