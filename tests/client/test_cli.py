@@ -90,6 +90,15 @@ def test_ctrl_c_in_a_terminal_detaches_and_says_how_to_come_back(server, cli):
     assert json.loads(cli("cancel", job.id, "--json").stdout)["status"] == "cancelled"
 
 
+def test_ctrl_c_while_it_waits_for_an_answer_exits_with_130():
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        env = environment(CONVFORGE_URL=f"127.0.0.1:{silent.getsockname()[1]}")
+        with subprocess.Popen([*CLI, "jobs"], env=env) as jobs, silent.accept()[0] as connection:
+            connection.recv(1)
+            jobs.send_signal(signal.SIGINT)
+            assert jobs.wait() == 130
+
+
 def test_compare_without_a_gpu_runs_the_cpu_half_and_says_so(cli, client, spec):
     done = cli("compare", spec)
     assert done.returncode == 0
@@ -131,11 +140,11 @@ def test_lists_print_as_a_table_or_as_json(cli, command, field, value):
 @pytest.mark.parametrize(
     ("arguments", "words"),
     [
-        ("train", "Name a dataset"),
         ("train digits --model=paper", "model: "),
-        ("train digits --detach --local", "outlasts"),
         ("train mnist", "failed: Cannot use"),
         ("show nothing", "no job or sweep 'nothing'"),
+        ("delete photos/", "no job, sweep or dataset 'photos/'"),
+        ("predict new/1.jpg JOB", "'new/1.jpg' is not a job's id"),
     ],
 )
 def test_a_mistake_or_a_failed_job_is_one_line_and_a_failing_exit(cli, arguments, words):
@@ -143,6 +152,23 @@ def test_a_mistake_or_a_failed_job_is_one_line_and_a_failing_exit(cli, arguments
     [line] = done.stderr.splitlines()
     assert done.returncode == 1
     assert words in line
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        ("train", "Name a dataset"),
+        ("train digits --detach --local", "outlasts"),
+        ("sweep digits --grid epochs", "a field and its values"),
+        ("sweep digits --epochs 1 --csv nowhere/runs.csv", "no folder nowhere"),
+        ("export JOB -o nowhere/model.onnx", "no folder nowhere"),
+    ],
+)
+def test_a_wrong_command_line_exits_with_2_and_starts_nothing(cli, client, arguments, words):
+    done = cli(*arguments.split())
+    assert done.returncode == 2
+    assert words in done.stderr
+    assert not list(client.jobs())
 
 
 def test_with_no_server_it_says_how_to_get_one():
