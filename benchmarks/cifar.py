@@ -21,7 +21,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("upload", help="a folder or archive with train/ and test/")
     parser.add_argument("--seeds", type=int, default=10)
-    parser.add_argument("--defaults", action="store_true", help="also a job with no options")
+    parser.add_argument(
+        "--defaults", type=int, default=0, metavar="SEEDS", help="also jobs with no options"
+    )
     parser.add_argument("--presets", nargs="*", default=[], help="also one job of each")
     parser.add_argument(
         "--options", type=int, default=0, metavar="SEEDS", help="what each is worth, on validation"
@@ -42,7 +44,8 @@ def main() -> None:
             _report(f"`{preset}`, compiling included", _seeds(client, dataset, 1, model=preset))
         for name in (dataset, "fashion-mnist") if options.defaults else ():
             label = "the upload" if name == dataset else name
-            _report(f"No options on {label}, compiling included", _seeds(client, name, 1))
+            jobs = _seeds(client, name, options.defaults)
+            _report(f"No options on {label}, compiling included", jobs)
 
 
 def _variants(spec: dict[str, Any]) -> dict[str, dict[str, Any]]:
@@ -78,7 +81,9 @@ def _seeds(client: Client, dataset: str, count: int, **fields: Any) -> list[Job]
 def _report(label: str, jobs: list[Job]) -> None:
     results = [job.wait() for job in jobs]
     accuracies = [result.accuracy for result in results]
-    spread = f" (deviation {statistics.stdev(accuracies):.2%})" if len(jobs) > 1 else ""
+    spread = ""
+    if len(jobs) > 1:
+        spread = f" (deviation {statistics.stdev(accuracies):.2%}, least {min(accuracies):.2%})"
     plain = statistics.mean(result.plain_accuracy or result.accuracy for result in results)
     setup = statistics.mean(result.setup_seconds for result in results)
     training = statistics.mean(result.train_seconds for result in results)
