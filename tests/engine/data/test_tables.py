@@ -133,6 +133,17 @@ def test_json_lines_that_are_no_table_are_refused_with_the_cause(upload, content
         upload(FILES | {"t.jsonl": content.encode()})
 
 
+@pytest.mark.parametrize(
+    ("name", "write"), [("t.jsonl", json_lines), ("t.csv", lambda rows: table(rows, ";"))]
+)
+def test_a_label_may_be_a_list_of_one_class_but_not_of_two(upload, name, write):
+    rows = [["file", "label"], *([file, [label]] for file, label in zip(FILES, NAMES, strict=True))]
+    assert contents(upload(FILES | {name: write(rows)})[1]) == labelled(COLOUR, NAMES)
+    rows[-1][1].append("other")
+    with pytest.raises(UploadError, match="marks several classes"):
+        upload(FILES | {name: write(rows)})
+
+
 def test_labels_in_plain_json_are_named_as_unused(upload):
     with pytest.raises(UploadError, match=r"not used: labels\.json"):
         upload(FILES | {"labels.json": json.dumps(dict(LABEL_ROWS[1:])).encode()})

@@ -1,5 +1,6 @@
 """Images with a table that names each one and gives its label."""
 
+import re
 from collections import Counter
 from collections.abc import Iterator
 from itertools import islice, takewhile, zip_longest
@@ -22,6 +23,8 @@ SAMPLE_ROWS = 1000
 MAX_COLUMNS = 50  # searched for file names
 
 _FILE_WORDS = {"file", "filename", "filepath", "path", "image", "img", "name", "photo", "id"}
+_QUOTED = r"""(?:'[^']*'|"[^"]*")"""
+_LIST = re.compile(rf"\[(?:{_QUOTED}(?:,? ?{_QUOTED})*)?\]")  # as JSON, Python or NumPy writes one
 
 
 def read_labels_table(table: Member, index: ImageIndex, upload: Upload) -> list[ImageFile]:
@@ -130,7 +133,15 @@ def _labels(table: Member, header: Row, body: list[Row], used: set[int | None]) 
     if any(len(set(cells)) != groups for cells in candidates):
         names = [name.strip() for name in header] or ["no header"]
         raise tables.no_label_column(table.name, names)
-    return min(candidates, key=lambda cells: all(str(cell).isdigit() for cell in set(cells)))
+    labels = min(candidates, key=lambda cells: all(str(cell).isdigit() for cell in set(cells)))
+    return [_out_of_list(table, label) for label in labels]
+
+
+def _out_of_list(table: Member, label: str | None) -> str | None:
+    if not (label and _LIST.fullmatch(label)):
+        return label
+    name = _only_class(table, [quoted[1:-1] for quoted in re.findall(_QUOTED, label)])
+    return label_text(name or "")
 
 
 def _one_hot(
@@ -138,9 +149,13 @@ def _one_hot(
 ) -> Iterator[str | None]:
     for marks in zip(*columns.values(), strict=True):
         names = [_cell(header, at) for at, mark in zip(columns, marks, strict=True) if mark == "1"]
-        if len(names) > 1:
-            raise tables.NoLabelsError(
-                f"A row of {table.name} marks several classes ({listed(names)}). "
-                "An image can have only one label."
-            )
-        yield names[0] if names else None
+        yield _only_class(table, names)
+
+
+def _only_class(table: Member, names: list[str]) -> str | None:
+    if len(names) > 1:
+        raise tables.NoLabelsError(
+            f"A row of {table.name} marks several classes ({listed(names)}). "
+            "An image can have only one label."
+        )
+    return names[0] if names else None
