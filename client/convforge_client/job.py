@@ -95,9 +95,7 @@ class Job(Submitted):
     def export(self, path: str | Path, format: str | None = None) -> Path:
         """Saves the trained model: as ONNX if `path` ends in `.onnx`, or else as safetensors."""
         format = format or ("onnx" if Path(path).suffix.lower() == ".onnx" else "safetensors")
-        response = self._connection.request("GET", f"{self._path}/model", params={"format": format})
-        (file := Path(path).expanduser()).write_bytes(response.content)
-        return file
+        return self._download("model", path, format=format)
 
     def _adopt(self, data: Json) -> Self:
         super()._adopt(data)

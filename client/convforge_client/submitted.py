@@ -1,6 +1,7 @@
 """What a job and a sweep have in common."""
 
 from datetime import datetime
+from pathlib import Path
 from typing import ClassVar, Self
 
 from convforge_client.connection import Connection, item_path
@@ -24,6 +25,11 @@ class Submitted:
     def cancel(self) -> Self:
         """A sweep's runs that have ended stay in its summary."""
         return self._adopt(self._connection.json("POST", f"{self._path}/cancel"))
+
+    def _download(self, route: str, path: str | Path, **params: str) -> Path:
+        response = self._connection.request("GET", f"{self._path}/{route}", params=params)
+        (file := Path(path).expanduser()).write_bytes(response.content)
+        return file
 
     def _adopt(self, data: Json) -> Self:
         self.json = data

@@ -53,9 +53,7 @@ class Sweep(Submitted):
 
     def save_csv(self, path: str | Path) -> Path:
         """Saves a table with a row for each run."""
-        response = self._connection.request("GET", f"{self._path}/runs.csv")
-        (file := Path(path).expanduser()).write_bytes(response.content)
-        return file
+        return self._download("runs.csv", path)
 
     def delete(self) -> None:
         """Removes a sweep that has ended, with its runs and their weights."""
