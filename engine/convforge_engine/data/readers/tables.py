@@ -67,21 +67,21 @@ def check_text(file: str, cell: str) -> str:
 
 def rows(table: Member) -> Iterator[Row]:
     """Every row that is not blank. Cells keep their spaces."""
-    reader = _sheet if table.suffix in ("xlsx", "xlsm") else _delimited
-    with reading(table.name, "a table"), table.open() as file:
-        found = _json_lines(table) if table.suffix == "jsonl" else reader(file)
-        yield from (row for row in found if any(map(str.strip, row)))
+    reader = {"xlsx": _sheet, "xlsm": _sheet, "jsonl": _json_lines}.get(table.suffix, _delimited)
+    with reading(table.name, "a table"):
+        yield from (row for row in reader(table) if any(map(str.strip, row)))
 
 
-def _lines(file: io.BufferedReader) -> Iterator[str]:
-    encoding = json.detect_encoding(file.peek(4))  # by the byte-order mark; UTF-8 without one
-    text = io.TextIOWrapper(file, encoding, errors="replace")
-    while line := text.readline(_MAX_LINE):
-        yield line
+def _lines(table: Member) -> Iterator[str]:
+    with table.open() as file:
+        encoding = json.detect_encoding(file.peek(4))  # by the byte-order mark; UTF-8 without one
+        text = io.TextIOWrapper(file, encoding, errors="replace")
+        while line := text.readline(_MAX_LINE):
+            yield line
 
 
-def _delimited(file: io.BufferedReader) -> Iterator[Row]:
-    lines = filter(str.strip, _lines(file))
+def _delimited(table: Member) -> Iterator[Row]:
+    lines = filter(str.strip, _lines(table))
     first = list(islice(lines, 30))
     counts = {mark: sum(mark in line.strip(" ") for line in first) for mark in _DELIMITERS}
     delimiter = next((mark for mark in _DELIMITERS if 2 * counts[mark] > len(first)), ",")
@@ -103,29 +103,29 @@ def _json_lines(table: Member) -> Iterator[Row]:
 
 
 def _records(table: Member) -> Iterator[dict[str, object]]:
-    with table.open() as file:
-        for number, line in enumerate(_lines(file), 1):
-            if not line.strip():
-                continue
-            try:
-                record = json.loads(line)
-            except ValueError:
-                record = None
-            if not isinstance(record, dict):
-                raise UploadError(
-                    f"Line {number:,} of {table.name} is not a JSON object. {_JSON_ADVICE}"
-                )
-            yield record
+    for number, line in enumerate(_lines(table), 1):
+        if not line.strip():
+            continue
+        try:
+            record = json.loads(line)
+        except ValueError:
+            record = None
+        if not isinstance(record, dict):
+            raise UploadError(
+                f"Line {number:,} of {table.name} is not a JSON object. {_JSON_ADVICE}"
+            )
+        yield record
 
 
-def _sheet(file: io.BufferedReader) -> Iterator[Row]:
+def _sheet(table: Member) -> Iterator[Row]:
     """The workbook's longest sheet, since others hold notes."""
     from openpyxl import load_workbook
 
-    sheets = load_workbook(file, read_only=True, data_only=True).worksheets
-    sheet = max(sheets, key=lambda sheet: sheet.max_row or 0)
-    sheet.reset_dimensions()  # some programs state them wrongly
-    return map(_cells, sheet.iter_rows(values_only=True))
+    with table.open() as file:
+        sheets = load_workbook(file, read_only=True, data_only=True).worksheets
+        sheet = max(sheets, key=lambda sheet: sheet.max_row or 0)
+        sheet.reset_dimensions()  # some programs state them wrongly
+        yield from map(_cells, sheet.iter_rows(values_only=True))
 
 
 def _cells(values: Iterable[object]) -> Row:
