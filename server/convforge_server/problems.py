@@ -176,10 +176,9 @@ def _explain(error: Mapping[str, Any]) -> str:
     match error["type"]:
         case "extra_forbidden":
             name = error["loc"][-1]
-            if name in NESTED_FIELDS:
-                return f"Unknown field. Did you mean {NESTED_FIELDS[name]!r}?"
             close = difflib.get_close_matches(name[:100], FIELD_NAMES - {name}, n=1)
-            return f"Unknown field. Did you mean {close[0]!r}?" if close else "Unknown field."
+            meant = NESTED_FIELDS.get(name) or next(iter(close), None)
+            return f"Unknown field. Did you mean {meant!r}?" if meant else "Unknown field."
         case "union_tag_invalid" | "union_tag_not_found":
             return f'A block needs a "type" of {BLOCK_TYPES}.'
         case "string_pattern_mismatch":

@@ -20,6 +20,9 @@ export const token = {
   forget: () => [sessionStorage, localStorage].forEach((storage) => storage.removeItem("token")),
 };
 
+/** `crypto.randomUUID` is missing over plain HTTP. */
+export const randomKey = () => crypto.getRandomValues(new Uint32Array(4)).join("-");
+
 /** A tag for paths and links that escapes each value: path`jobs/${id}`. */
 export const path = (raw, ...values) => String.raw({ raw }, ...values.map(encodeURIComponent));
 

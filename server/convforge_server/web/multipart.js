@@ -1,9 +1,11 @@
 // A form's body as one Blob, whose files are read in turn as it is sent. Given a `FormData`,
 // Chromium opens every file at once, and hangs on a folder of more than a process may open.
 
+import { randomKey } from "./api.js";
+
 /** Each file is a `{name, file}`. */
 export function multipart(files, fields = {}) {
-  const boundary = crypto.getRandomValues(new Uint32Array(4)).join("-");
+  const boundary = randomKey();
   const start = (names) => `--${boundary}\r\nContent-Disposition: form-data; ${names}\r\n\r\n`;
   const escaped = (name) => name.replace(/["\r\n]/g, encodeURIComponent);
   const parts = [

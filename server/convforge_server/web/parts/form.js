@@ -1,5 +1,6 @@
 // Labelled controls, and a form that shows each refusal beside the field that it names.
 
+import { randomKey } from "../api.js";
 import { h, update } from "../dom.js";
 import { notice } from "./layout.js";
 
@@ -29,8 +30,8 @@ export const invalid = (field, message) =>
 export function form(verb, send, ...fields) {
   const [problem, button] = [h(".stack"), h("button.primary", verb)];
   const element = h("form.stack", fields, problem, h(".actions", button));
-  let key = newKey();
-  element.oninput = () => (key = newKey());
+  let key = randomKey();
+  element.oninput = () => (key = randomKey());
   element.onsubmit = async (event) => {
     event.preventDefault();
     if (button.ariaBusy) return;
@@ -48,9 +49,6 @@ export function form(verb, send, ...fields) {
   };
   return element;
 }
-
-// `crypto.randomUUID` is missing over plain HTTP.
-const newKey = () => crypto.getRandomValues(new Uint32Array(4)).join("-");
 
 /** Marks the control with the longest name that begins the field's path. */
 function place(element, { field, message }) {
