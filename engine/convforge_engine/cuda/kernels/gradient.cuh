@@ -56,11 +56,18 @@ struct GradientBlock {
     loaders.gradients.aim(tile, filters);
   }
 
+  __device__ static unsigned item_column(unsigned item) {
+    return Filter::width == 1 ? 0 : item / InputPatch::groups;
+  }
+  __device__ static unsigned item_group(unsigned item) {
+    return item - item_column(item) * InputPatch::groups;
+  }
+
   // Where an item's pixels lie from a cell's, for one column of the cell. Items past the last
   // read the last.
   __device__ static int item_offset(unsigned item, unsigned column) {
     item = min(item, ITEMS - 1u);
-    return column_offset<InputPatch>(column + item / InputPatch::groups, item % InputPatch::groups);
+    return column_offset<InputPatch>(column + item_column(item), item_group(item));
   }
 
   // The filter row by which an input row meets a row of the cell, or the other way round.
@@ -70,11 +77,17 @@ struct GradientBlock {
 
   // A partial gradient is laid out as the layer's parameters: as in weights.cuh, then the biases.
   // Groups of filters are counted within the block.
-  __device__ float* matrix(float* partials, int filter_group, int filter_row, unsigned item) const {
-    const int tap = filter_row * Filter::width + item / InputPatch::groups;
-    const int first = (filters * TAPS + tap) * Input::groups + group + item % InputPatch::groups;
-    return partials + 1ull * worker * Filter::parameters + 64 * first +
-           64 * filter_group * TAPS * Input::groups;
+  //
+  // Stores run once, from a cold instruction cache, so their addresses must be a few of these
+  // matrices plus constant distances.
+  __device__ float* first_matrix(float* partials, int filter_group, unsigned item) const {
+    const int tap = (filters + filter_group) * TAPS + item_column(item);
+    const int first = tap * Input::groups + group + item_group(item);
+    return partials + 1ull * worker * Filter::parameters + 64 * first;
+  }
+
+  __device__ static int distance(int filter_groups, int filter_rows) {
+    return 64 * (filter_groups * TAPS + filter_rows * Filter::width) * Input::groups;
   }
 
   __device__ float* biases(float* partials, int filter_group) const {
@@ -88,7 +101,9 @@ struct GradientBlock {
   }
 
   __device__ bool has_item(unsigned item) const {
-    return item < ITEMS && group + item % InputPatch::groups < Input::groups;
+    const bool present =
+        Input::groups % InputPatch::groups == 0 || group + item_group(item) < Input::groups;
+    return present && item < ITEMS;
   }
 };
 

@@ -133,16 +133,18 @@ class WeightGradient {
 
   __device__ void store_unit(float* partials, unsigned unit, const Unit& totals) const {
     const unsigned item = first_item + unit / Filter::height;
+    float* matrices = block.first_matrix(partials, first_filters, item) + 2 * lane +
+                      Own::distance(0, unit % Filter::height);
+    float* biases = block.biases(partials, first_filters) + lane / 4;
+    const bool has_item = block.has_item(item);
 #pragma unroll
     for (int i = 0; i < 2 * Warp::filter_tiles; ++i) {
       const float* pair = &totals[i / 2].values[i % 2 * 2];
-      const int filters = first_filters + i;
-      if (!block.has_filters(filters)) continue;
+      const bool live = block.has_filters(first_filters + i);
       if (unit == BIAS_UNIT) {
-        if (sums_biases && lane % 4 == 0) block.biases(partials, filters)[lane / 4] = pair[0];
-      } else if (block.has_item(item)) {
-        float* matrix = block.matrix(partials, filters, unit % Filter::height, item);
-        reinterpret_cast<float2*>(matrix)[lane] = {pair[0], pair[1]};
+        if (live && sums_biases && lane % 4 == 0) biases[8 * i] = pair[0];
+      } else if (live && has_item) {
+        *reinterpret_cast<float2*>(matrices + Own::distance(i, 0)) = {pair[0], pair[1]};
       }
     }
   }

@@ -142,18 +142,18 @@ class WeightGradient {
   // A lane has two filters of one channel, for each item of a pair.
   __device__ void store(float* partials, const Totals& totals) const {
 #pragma unroll
-    for (int i = 0; i < PAIRS * Filter::height * GROUPS; ++i) {
-      const int pair = i / (Filter::height * GROUPS);
-      const int filter_row = i / GROUPS % Filter::height;
-      const Sums& sums = totals[pair][filter_row][i % GROUPS];
+    for (int own = 0; own < Warp::items; ++own) {
+      const unsigned item = warp * Warp::items + own;
+      if (!block.has_item(item)) break;
+      float* matrices = block.first_matrix(partials, 0, item) + lane % 4 * 16 + lane / 4;
 #pragma unroll
-      for (int half = 0; half < 2; ++half) {
-        const unsigned item = warp * Warp::items + 2 * pair + half;
-        if (!block.has_filters(i % GROUPS) || !block.has_item(item)) continue;
-        float* own =
-            block.matrix(partials, i % GROUPS, filter_row, item) + lane % 4 * 16 + lane / 4;
-        own[0] = sums.values[2 * half];
-        own[8] = sums.values[2 * half + 1];
+      for (int i = 0; i < GROUPS * Filter::height; ++i) {
+        const int filters = i / Filter::height;
+        const int filter_row = i % Filter::height;
+        const float* pair = &totals[own / 2][filter_row][filters].values[own % 2 * 2];
+        if (!block.has_filters(filters)) break;
+        matrices[Own::distance(filters, filter_row)] = pair[0];
+        matrices[Own::distance(filters, filter_row) + 8] = pair[1];
       }
     }
   }
