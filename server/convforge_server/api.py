@@ -30,7 +30,7 @@ class _Protocol(HttpToolsProtocol):
 
     _unfinished_bytes = 0
 
-    def data_received(self, data: bytes) -> None:
+    def data_received(self, data: bytes | memoryview) -> None:
         self._unfinished_bytes += len(data)
         super().data_received(data)
         if self._unfinished_bytes > MAX_HEADER_BYTES and not self.transport.is_closing():
