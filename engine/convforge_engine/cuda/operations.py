@@ -58,7 +58,7 @@ class Operations:
         if whole:  # a band has to end where a vector does
             unit = 8 // math.gcd(8, columns * image.channels)
             rows = unit * divide_up(rows, unit)
-        vectors = groups_of(rows * columns * image.channels)
+        vectors = 1 if batch.fold else groups_of(rows * columns * image.channels)  # its `Shared`
         folded = (1, vectors, 1, 1) if whole else (1, batch.groups, rows, batch.width)
         structs: Structs = {
             "Image": image._asdict(),

@@ -28,7 +28,7 @@ constexpr int ROW_VALUES = RowBox::size_d * Image::channels;
 
 struct Shared {
   Pick pick;
-  unsigned short values[RowBox::size_c * ROW_VALUES];
+  unsigned short values[Output::fold > 0 ? 1 : RowBox::size_c * ROW_VALUES];
 };
 static_assert(sizeof(Shared) == Block::shared_bytes);
 
