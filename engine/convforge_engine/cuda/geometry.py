@@ -215,7 +215,8 @@ class Patch:
         """For a patch with no halo: by row within a cell, group, column within a cell, and cell."""
         patch = copy(self)
         patch.cell_row_stride, patch.image_stride = cells.columns, cells.rows * cells.columns
-        patch.phase_stride = 16 * divide_up(cells.count, 16)
+        # In a dense layer, neighbouring threads copy groups, which must lie in different banks.
+        patch.phase_stride = 16 * divide_up(cells.count, 16) + (cells.convolution.width == 1)
         patch.row_stride = self.groups * cells.width * patch.phase_stride
         patch.vectors = cells.height * patch.row_stride
         return patch
