@@ -20,7 +20,7 @@ import numpy as np
 from benchmarks.workloads import SMALL, WIDE, Workload, random_wide_workloads, random_workloads
 from convforge_engine.backend import State
 from convforge_engine.cuda.candidates import candidates_for
-from convforge_engine.cuda.cost import estimate, work_of
+from convforge_engine.cuda.cost import estimate, update_nanoseconds, work_of
 from convforge_engine.cuda.geometry import Convolution, Map
 from convforge_engine.cuda.operations import Operations
 from convforge_engine.cuda.target import Target
@@ -116,7 +116,7 @@ class Sampler:
     def plan(self, trial: Trial) -> TrainingPlan:
         network, spec = self.workload.network, self.workload.spec
         return TrainingPlan(
-            Operations(trial), network, spec.batch_size, spec.optimizer, self.job.prepare
+            Operations(trial), network, spec.batch_size, spec.optimizer.name, self.job.prepare
         )
 
     def microseconds(self, plan: TrainingPlan, only: str | None) -> float:
@@ -209,7 +209,7 @@ def fit(groups: list[list[tuple[Tiling, float]]], wide: bool) -> dict[str, float
         np.column_stack(
             [
                 [[work.get(name, 0) for name in names] for work in rows],
-                [spent for _, spent in group],
+                [spent - update_nanoseconds(tiling) for tiling, spent in group],
             ]
         )
         for rows, group in zip(works, groups, strict=True)

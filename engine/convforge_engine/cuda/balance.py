@@ -58,7 +58,7 @@ def _one_wave(layers: list[_Layer]) -> _Waves:
             break
         workers[slowest] += 1
     partials = sum(
-        count * layer.tiling.convolution.parameter_count for layer, count in workers.items()
+        count * layer.tiling.convolution.partial_size for layer, count in workers.items()
     )
     nanoseconds = slowest.nanoseconds[workers[slowest]] + PARTIAL_NANOSECONDS * partials
     return _Waves(

@@ -166,6 +166,8 @@ def _vary_teams(tiling: T) -> T:
 
 def _vary_grid(tiling: T, shares: tuple[float, ...]) -> T:
     """Tries grids of about `shares` blocks a multiprocessor."""
+    if tiling.convolution.updated:  # each block needs the whole batch's sum
+        return tiling.vary("workers", [1]).fitting()
     tiling = tiling.vary("workers", (int(s * tiling.target.multiprocessors) for s in shares))
     rounds = divide_up(tiling.cells.tiles, np.maximum(1, tiling.workers // tiling.slices))
     return replace(tiling, workers=divide_up(tiling.cells.tiles, rounds)).fitting()

@@ -56,10 +56,12 @@ def convolution_kernel(name: str, tiling: ConvolutionTiling, own: Structs) -> Ke
     return replace(kernel, part_bytes=int(tiling.part_bytes), workers=int(tiling.workers))
 
 
-def gradient_kernel(tilings: Sequence[GradientTiling], target: Target, leads: bool) -> Kernel:
+def gradient_kernel(
+    tilings: Sequence[GradientTiling], target: Target, leads: bool, sgd: bool
+) -> Kernel:
     *firsts, blocks = accumulate((each.workers * each.slices for each in tilings), initial=0)
     layers = [
-        _gradient_structs(each) | {"first_block": first, "leads": leads}
+        _gradient_structs(each, sgd) | {"first_block": first, "leads": leads}
         for each, first in zip(tilings, firsts, strict=True)
     ]
     shared_bytes = max(each.shared_bytes for each in tilings)
@@ -83,11 +85,13 @@ def _style(tiling: Tiling) -> str:
     return "warpgroup" if isinstance(tiling, Pipelined) else "warp"
 
 
-def _gradient_structs(tiling: GradientTiling) -> Structs:
+def _gradient_structs(tiling: GradientTiling, sgd: bool) -> Structs:
     structs = _loop_structs(tiling, tiling.channel_tiles * tiling.warp_items)
     structs["Warp"] |= {"filter_tiles": tiling.channel_tiles, "items": tiling.warp_items}
-    structs["Filter"] |= {"parameters": tiling.convolution.parameter_count}
+    updated = tiling.convolution.updated
     return structs | {
+        "Update": {"here": updated, "sgd": updated and sgd, "start": tiling.scratch_vectors},
+        "partial_size": tiling.convolution.partial_size,
         "Gradient": vars(tiling.convolution.output),
         "GradientPatch": vars(tiling.gradient_patch),
         "GradientBox": tiling.gradient_box.constants,

@@ -45,11 +45,23 @@ WEIGHTS = {
 CLOCKS_PER_PRODUCT = 3.3  # of 16x8x8, on one of a multiprocessor's four tensor cores
 CLOCKS_PER_VECTOR = 0.55  # from L2 to a multiprocessor
 LATENCY_CLOCKS = 730
+WEIGHT_NANOSECONDS = 0.36  # for a block to update one
+SATURATING_BLOCKS = 48  # that together update as fast as the GPU's memory allows
 
 
 def estimate(tiling: Tiling) -> Count:
     weights = warpgroup_cost.WEIGHTS if isinstance(tiling, Pipelined) else WEIGHTS
-    return sum(weights[name] * amount for name, amount in work_of(tiling).items())
+    fitted = sum(weights[name] * amount for name, amount in work_of(tiling).items())
+    return fitted + update_nanoseconds(tiling)
+
+
+def update_nanoseconds(tiling: Tiling) -> Count:
+    """For the busiest multiprocessor, if the blocks update their own weights."""
+    if not (isinstance(tiling, GradientTiling) and tiling.convolution.updated):
+        return 0
+    weights = 4 * tiling.slice_vectors * divide_up(tiling.slices, tiling.target.multiprocessors)
+    least = tiling.convolution.weight_count / SATURATING_BLOCKS
+    return WEIGHT_NANOSECONDS * np.maximum(weights, least)
 
 
 def work_of(tiling: Tiling) -> dict[str, Count]:
@@ -152,5 +164,5 @@ def _gradient_work(tiling: GradientTiling) -> dict[str, Count]:
     return {f"gradient_{name}" if name in own else name: each for name, each in work.items()} | {
         "stored_sums": busy.blocks * tiling.warps * tiling.sums / tiling.depth_warps,
         "partials": tiling.workers,  # for the update to add up
-        "partial_values": 1.0 * tiling.workers * tiling.convolution.parameter_count,
+        "partial_values": 1.0 * tiling.workers * tiling.convolution.partial_size,
     }

@@ -59,6 +59,7 @@ class Convolution:
     output_pool: int = 1
     backward: bool = False
     normed: bool = False  # it gathers moments for a batch norm, which takes the biases over
+    updated: bool = False  # the blocks that sum its weights' gradient also apply the optimizer
 
     @classmethod
     def of(cls, layer: Layer, source: Map | None, images: int) -> "Convolution":
@@ -125,9 +126,9 @@ class Convolution:
         return 2 * self.output.images * self.height * self.width * self.weight_count
 
     @property
-    def parameter_count(self) -> int:
-        """Weights and biases."""
-        return self.weight_count + 8 * self.output.groups
+    def partial_size(self) -> int:
+        """The gradients that one worker leaves for the update: of the weights, then the biases."""
+        return self.weight_count * (not self.updated) + 8 * self.output.groups
 
 
 @dataclass(frozen=True)

@@ -102,8 +102,10 @@ class Operations:
         tiling = self.tiler.for_convolution(convolution.reversed(normed=measures))
         return convolution_kernel("input_gradient", tiling, structs)
 
-    def weight_gradients(self, tilings: Sequence[GradientTiling], leads: bool) -> Kernel:
-        return gradient_kernel(tilings, self.target, leads)
+    def weight_gradients(
+        self, tilings: Sequence[GradientTiling], leads: bool, optimizer: str
+    ) -> Kernel:
+        return gradient_kernel(tilings, self.target, leads, sgd=optimizer == "sgd")
 
     def activate(self, output: Map, layer: Layer, index: int, training: bool, parts: int) -> Kernel:
         residual = layer.residual is not None

@@ -29,6 +29,8 @@ WARPGROUP_FLOP = 2e9  # below this, the few large blocks of warpgroups cannot fi
 LAUNCH_FLOP = 8e9  # in the weight gradients that warpgroups would take
 LARGE_WARP_SLOWNESS = 1.4  # against the estimates of cost.py, which is fitted to small layers
 WARP_FLOP_RATE = 3600  # the most that warps reach, in a nanosecond on one multiprocessor
+UPDATED_WEIGHTS = 2**18  # in a layer, at least, for its gradient's blocks to update them
+WEIGHTS_A_PIXEL = 2048  # likewise, for each pixel of its output in a batch
 SHARES = (1, 2, 3, 4, 6, 8, 10, 12, 14, 16, 18, 20, 22, 24, 28, 33)  # in 33rds of the GPU
 
 
@@ -54,6 +56,10 @@ class Tiler:
         self, convolutions: Sequence[Convolution]
     ) -> list[dict[int, GradientTiling]]:
         """A tiling for each, under its index, grouped by launch."""
+        convolutions = [
+            replace(each, updated=not each.normed and self.updates_at_once(each))
+            for each in convolutions
+        ]
         blanks = {
             key: self.faster_kind(
                 GradientTiling(each, self.target), WarpgroupGradientTiling(each, self.target)
@@ -71,6 +77,11 @@ class Tiler:
             for launch in self.share_out([convolutions[key] for key in others]):
                 launches.append({next(keys): self.choose(blank) for blank in launch})
         return launches
+
+    def updates_at_once(self, convolution: Convolution) -> bool:
+        """It spares the gradient a trip through memory, but blocks cannot share out the batch."""
+        pixels = convolution.output.images * convolution.height * convolution.width
+        return convolution.weight_count >= max(UPDATED_WEIGHTS, WEIGHTS_A_PIXEL * pixels)
 
     def balance(self, tilings: dict[int, GradientTiling]) -> dict[int, GradientTiling]:
         return in_waves(tilings)

@@ -318,6 +318,13 @@ class GradientTiling(Tiling):
     def stage_vectors(self) -> Count:
         return self.gradients_start + self.gradient_patch.vectors
 
+    @property
+    def slice_vectors(self) -> Count:
+        """A block that updates its weights passes their gradient through shared memory."""
+        convolution = self.convolution
+        return convolution.updated * 16 * self.block_groups * convolution.taps * self.groups
+
     @cached_property
     def shared_vectors(self) -> Count:
-        return np.maximum(self.stage_vectors * np.minimum(2, self.rounds), self.scratch_vectors)
+        staged = self.stage_vectors * np.minimum(2, self.rounds)
+        return np.maximum(staged, self.scratch_vectors + self.slice_vectors)

@@ -116,7 +116,7 @@ def _plans(
     tiler: Tiler, runtime: Runtime, network: Network, spec: TrainingSpec, scored: int
 ) -> tuple[TrainingPlan, dict[Views, EvaluationPlan]]:
     """Kept for the next job, which often differs only in its seed or rate."""
-    operations, optimizer, all_views = Operations(tiler), spec.optimizer, spec.test_augment
+    operations, optimizer, all_views = Operations(tiler), spec.optimizer.name, spec.test_augment
     images = evaluation_batch(network, scored, len(all_views.changes))
 
     def make() -> tuple[TrainingPlan, dict[Views, EvaluationPlan]]:
@@ -126,15 +126,16 @@ def _plans(
             for views in dict.fromkeys([Views(), all_views])
         }
 
-    rule = optimizer.name, optimizer.adamw_share, optimizer.bias_share
-    return tiler.cache.in_memory((tiler, network, spec.batch_size, rule, images, all_views), make)
+    key = tiler, network, spec.batch_size, optimizer, images, all_views
+    return tiler.cache.in_memory(key, make)
 
 
 def _recipe(spec: TrainingSpec) -> np.ndarray:
     """Laid out as `Recipe` in kernels/types.cuh."""
     optimizer = spec.optimizer
+    shares = (optimizer.adamw_share, optimizer.bias_share) if optimizer.name == "muon" else (1, 1)
     packed = struct.pack(
-        "8f4i",
+        "10f4i",
         optimizer.momentum,
         optimizer.beta2,
         optimizer.weight_decay,
@@ -143,6 +144,7 @@ def _recipe(spec: TrainingSpec) -> np.ndarray:
         1 / spec.batch_size,
         spec.augment.brightness,
         spec.augment.contrast,
+        *shares,
         optimizer.nesterov,
         spec.augment.shift,
         spec.augment.flip,

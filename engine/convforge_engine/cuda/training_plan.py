@@ -9,7 +9,6 @@ from convforge_engine.cuda.plan import Plan, Prepare, prepared
 from convforge_engine.cuda.tiles import GradientTiling
 from convforge_engine.cuda.updates import Segment, update_tasks
 from convforge_engine.network import Network
-from convforge_engine.spec import Optimizer
 
 
 class TrainingPlan(Plan):
@@ -20,11 +19,11 @@ class TrainingPlan(Plan):
         operations: Operations,
         network: Network,
         images: int,
-        optimizer: Optimizer,
+        optimizer: str,
         prepare: Prepare = id,
     ) -> None:
         super().__init__(operations, network, images, None, prepare)
-        self._optimizer = optimizer  # only its name and shares count
+        self._optimizer = optimizer
         self.segments: list[Segment] = []
         self.buffers["partials"] = 0
         # Planned in this order because the first take longest to compile.
@@ -78,9 +77,8 @@ class TrainingPlan(Plan):
         channels = 8 * self.convolutions[index].output.groups
         gradients, biases = self._reserve_partials(2 * channels), self.layout.biases_start(index)
         first = gradients.offset // 4
-        self._add_segment(Segment(biases, channels, first), self._optimizer.bias_share)
-        scales = Segment(biases + channels, channels, first + channels)
-        self._add_segment(scales, self._optimizer.adamw_share)
+        self.segments.append(Segment(biases, channels, first, biases=True))
+        self.segments.append(Segment(biases + channels, channels, first + channels))
         return gradients
 
     def _input_gradient(self, index: int) -> Launch:
@@ -107,42 +105,45 @@ class TrainingPlan(Plan):
     def _weight_gradients(self, tilings: dict[int, GradientTiling], leads: bool) -> Launch:
         # Blocks start in order, so those that have to take turns in their share go last.
         order = sorted(tilings, key=lambda i: tilings[i].slices > tilings[i].target.multiprocessors)
-        arguments: list[str | Pointer | None] = []
+        arguments: list[str | Pointer | None] = ["step", "recipe"]
         for index in order:
             inputs = self._input(index), self._map("gradient", index), self._places(index)
-            arguments += *inputs, self._layer_partials(index, int(tilings[index].workers))
-        kernel = self.operations.weight_gradients([tilings[index] for index in order], leads)
+            partials = self._layer_partials(index, tilings[index])
+            arguments += *inputs, partials, *self._trained(self.layout.starts[index])
+        ordered = [tilings[index] for index in order]
+        kernel = self.operations.weight_gradients(ordered, leads, self._optimizer)
         return Launch.of(f"weight gradients {order}", kernel, *arguments)
 
-    def _layer_partials(self, index: int, workers: int) -> Pointer:
+    def _layer_partials(self, index: int, tiling: GradientTiling) -> Pointer:
         """Room for each worker's part of the gradients of a layer's weights and biases."""
-        convolution, start = self.convolutions[index], self.layout.starts[index]
-        size, weights = convolution.parameter_count, convolution.weight_count
+        convolution, workers = tiling.convolution, int(tiling.workers)
+        size, biases = convolution.partial_size, 8 * convolution.output.groups
         partials = self._reserve_partials(workers * size)
-        first = partials.offset // 4
-        own = Segment(start, weights, first, size, workers, muon=convolution.normed)
-        self._add_segment(own, 1.0 if own.muon else self._optimizer.adamw_share)
+        first, weights = partials.offset // 4, size - biases
+        if weights:
+            own = self.layout.starts[index], weights, first
+            self.segments.append(Segment(*own, size, workers, muon=convolution.normed))
         if convolution.biased:
-            biases = Segment(start + weights, size - weights, first + weights, size, workers)
-            self._add_segment(biases, self._optimizer.bias_share)
+            own = self.layout.biases_start(index), biases, first + weights
+            self.segments.append(Segment(*own, size, workers, biases=True))
         return partials
 
     def _reserve_partials(self, floats: int) -> Pointer:
         self.buffers["partials"] += 4 * floats
         return Pointer("partials", self.buffers["partials"] - 4 * floats)
 
-    def _add_segment(self, segment: Segment, share_beside_muon: float) -> None:
-        share = share_beside_muon if self._optimizer.name == "muon" else 1.0
-        self.segments.append(segment._replace(rate_share=share))
+    def _trained(self, first: int) -> list[Pointer]:
+        """As `Trained` in kernels/optimizer.cuh, from this parameter on."""
+        sizes = {"parameters": 4, "first_moment": 4, "second_moment": 4, "weights": 2}
+        return [Pointer(name, size * first) for name, size in sizes.items()]
 
     def _update(self) -> Iterator[Launch]:
-        target, name = self.operations.target, self._optimizer.name
+        target, has_muon = self.operations.target, self._optimizer == "muon"
         self.tables["tasks"] = update_tasks(self.segments, target.multiprocessors)
-        kernel = self.operations.update(len(self.tables["tasks"]), name)
-        state = "parameters", "first_moment", "second_moment", "weights"
-        directions = "directions" if name == "muon" else None
-        yield Launch.of("update", kernel, "step", "recipe", "tasks", "partials", *state, directions)
-        if name == "muon":
+        kernel = self.operations.update(len(self.tables["tasks"]), self._optimizer)
+        state = *self._trained(0), "directions" if has_muon else None
+        yield Launch.of("update", kernel, "step", "recipe", "tasks", "partials", *state)
+        if has_muon:
             muon = Muon(self.network, self.layout, target)
             self.buffers |= muon.buffers
             self.tables["muon_layers"] = muon.layers

@@ -22,7 +22,7 @@ class Segment(NamedTuple):
     partial_stride: int = 0
     partials: int = 1
     muon: bool = False
-    rate_share: float = 1.0
+    biases: bool = False
 
 
 def update_tasks(segments: Sequence[Segment], multiprocessors: int) -> NDArray[np.int32]:
@@ -47,6 +47,6 @@ def _tasks(segment: Segment, partials_a_thread: int) -> NDArray[np.int32]:
         segment.partials,
         width.bit_length() - 1,
         segment.muon,
-        np.float32(segment.rate_share).view(np.int32),
+        segment.biases,
     )
     return np.column_stack(np.broadcast_arrays(*columns)).astype(np.int32)

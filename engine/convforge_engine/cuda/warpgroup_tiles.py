@@ -110,6 +110,7 @@ class Pipelined(Tiling):
         fits &= self.columns * self.patch.row_products * self.channel_tiles <= MAX_UNROLLED
         fits &= self.loading_registers <= self.register_limit
         fits &= sum(box.turns for _, box in self.loaded) <= MAX_COPIES
+        fits &= self.shared_bytes <= self.target.shared_bytes
         return self.pick(fits & (self.stages >= 2))
 
 
@@ -201,4 +202,4 @@ class WarpgroupGradientTiling(Pipelined, GradientTiling):
 
     @property
     def barriers_start(self) -> Count:
-        return self.stages * self.stage_vectors
+        return np.maximum(self.stages * self.stage_vectors, self.slice_vectors)

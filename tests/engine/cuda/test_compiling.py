@@ -18,7 +18,7 @@ from convforge_engine.data.dataset import Shape
 from convforge_engine.errors import InvalidSpecError
 from convforge_engine.network import build_network
 from convforge_engine.presets import PRESETS
-from convforge_engine.spec import Conv, Dense, GlobalPool, Optimizer, TrainingSpec, Views
+from convforge_engine.spec import Conv, Dense, GlobalPool, TrainingSpec, Views
 from tests.engine.cuda.emulator import CountingJob
 from tests.engine.random_networks import random_dataset
 
@@ -34,7 +34,7 @@ MOST_SPILLED_BYTES = 64
 
 def kernels_of(target, network, batch_size, optimizer="adamw"):
     arguments = Operations(Tiler(target, Cache())), network, batch_size
-    plans = TrainingPlan(*arguments, Optimizer(name=optimizer)), EvaluationPlan(*arguments, Views())
+    plans = TrainingPlan(*arguments, optimizer), EvaluationPlan(*arguments, Views())
     return {launch.kernel for plan in plans for launch in plan.step}
 
 

@@ -12,7 +12,7 @@ from convforge_engine.cuda.trainer import Trainer
 from convforge_engine.data.dataset import Shape
 from convforge_engine.network import build_network
 from convforge_engine.presets import PRESETS
-from convforge_engine.spec import Conv, Dense, GlobalPool, TrainingSpec
+from convforge_engine.spec import Conv, Dense, GlobalPool, Optimizer, TrainingSpec
 from tests.engine.cuda.reference import StepCheck
 from tests.engine.random_networks import Case, random_case, random_dataset
 
@@ -23,6 +23,9 @@ class AnyTiling(Tiler):
 
     chooser: random.Random
     warpgroups: bool
+
+    def updates_at_once(self, convolution):
+        return self.chooser.random() < 0.5
 
     def worth_launches(self, tilings):
         return True
@@ -86,6 +89,12 @@ def test_emulated_kernels_match_numpy(emulated_gpu, seed, rich, warpgroups):
 @pytest.mark.parametrize("name", ["many classes", "many features"])
 def test_emulated_kernels_match_numpy_with_a_large_classifier(emulated_gpu, name):
     check_step(emulated_gpu, fixed_case(*LARGE[name]))
+
+
+@pytest.mark.parametrize("optimizer", ["sgd", "adamw", "muon"])
+def test_emulated_kernels_update_a_layer_with_many_weights(emulated_gpu, optimizer):
+    case = fixed_case([Conv(filters=8, norm=True), Dense(units=512)], (16, 16, 1), 4, 8)
+    check_step(emulated_gpu, case.with_spec(optimizer=Optimizer(name=optimizer)))
 
 
 @pytest.mark.parametrize("device", ["gpu", "oldest_gpu"])

@@ -66,10 +66,16 @@ def test_a_seed_repeats_exactly_and_learns(gpu):
     assert other.weights_sha256 != results[0].weights_sha256
 
 
-@pytest.mark.parametrize("seed", [*range(6), "cifar", "resnet9"])
+OVERLAPPED = {name: PRESETS[name].blocks for name in ("cifar", "resnet9")} | {
+    "updated by warps": [Conv(filters=32), Dense(units=128)],
+    "updated by warpgroups": [Dense(units=4096), Dense(units=2048)],
+}
+
+
+@pytest.mark.parametrize("seed", [*range(6), *OVERLAPPED])
 def test_overlapping_kernels_and_resuming_change_nothing(gpu, monkeypatch, seed):
-    if seed in PRESETS:
-        case = fixed_case(PRESETS[seed].blocks, (32, 32, 3), 10, 300)
+    if seed in OVERLAPPED:
+        case = fixed_case(OVERLAPPED[seed], (32, 32, 3), 10, 300)
     else:
         case = random_case(seed, largest_side=36, most_filters=70, largest_batch=300, rich=seed > 2)
     case = case.with_spec(epochs=200)

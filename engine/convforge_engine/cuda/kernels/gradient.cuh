@@ -4,10 +4,14 @@
 // (patch.cuh) into one partial gradient, which update.cu adds to the others in a fixed order. A
 // slice is GradientPatch::groups of filters and InputPatch::groups of channels, with every tap.
 //
+// A layer with many weights has one worker and Update::here. A block then leaves its slice's
+// gradient in shared memory, for slice_update.cuh; only the biases' go to update.cu.
+//
 // The depth of the products is cells, 16 at a time. A warp owns Warp::filter_tiles x 16 filters
 // and Warp::items items, each a filter column and a group, with all the filter's rows: so one
 // load of an input row serves them all.
 #pragma once
+#include <optimizer.cuh>
 #include <patch.cuh>
 
 struct Buffers {
@@ -15,6 +19,7 @@ struct Buffers {
   const Vector* output_gradient;
   const Places* places;
   float* partials;
+  Trained trained;
 };
 
 template <class Layer>
@@ -25,10 +30,12 @@ struct GradientBlock {
   using GradientPatch = Layer::GradientPatch;
   using Input = Layer::Input;
   using InputPatch = Layer::InputPatch;
+  using Update = Layer::Update;
 
   static constexpr int ITEMS = Filter::width * InputPatch::groups;
   static constexpr int TAPS = Filter::height * Filter::width;
   static constexpr int GROUP_TILES = divide_up(Input::groups, InputPatch::groups);
+  static constexpr int STORED_GROUPS = Update::here ? InputPatch::groups : Input::groups;
   static constexpr int STEPS = divide_up(Cells::count, 16) * Cells::width;
 
   const unsigned block = blockIdx.x - Layer::first_block;
@@ -75,24 +82,32 @@ struct GradientBlock {
     return InputPatch::skipped_rows + input_row - row;
   }
 
+  __device__ static float* staged_gradient() {
+    return reinterpret_cast<float*>(shared_memory + Update::start);
+  }
+
+  // The number of its first matrix among the layer's.
+  __device__ int first_of_slice() const { return filters * TAPS * Input::groups + group; }
+
   // A partial gradient is laid out as the layer's parameters: as in weights.cuh, then the biases.
-  // Groups of filters are counted within the block.
+  // A staged one is like that of a layer as large as the slice. Groups of filters are counted
+  // within the block.
   //
-  // Stores run once, from a cold instruction cache, so their addresses must be a few of these
-  // matrices plus constant distances.
+  // A small layer's stores are much of its time, so their addresses are a few of these matrices
+  // plus constant distances.
   __device__ float* first_matrix(float* partials, int filter_group, unsigned item) const {
-    const int tap = (filters + filter_group) * TAPS + item_column(item);
-    const int first = tap * Input::groups + group + item_group(item);
-    return partials + 1ull * worker * Filter::parameters + 64 * first;
+    const int own = (filter_group * TAPS + item_column(item)) * STORED_GROUPS + item_group(item);
+    if constexpr (Update::here) return staged_gradient() + 64 * own;
+    return partials + 1ull * worker * Layer::partial_size + 64 * (first_of_slice() + own);
   }
 
   __device__ static int distance(int filter_groups, int filter_rows) {
-    return 64 * (filter_groups * TAPS + filter_rows * Filter::width) * Input::groups;
+    return 64 * (filter_groups * TAPS + filter_rows * Filter::width) * STORED_GROUPS;
   }
 
   __device__ float* biases(float* partials, int filter_group) const {
-    return partials + 1ull * worker * Filter::parameters +
-           64 * Gradient::groups * TAPS * Input::groups + 8 * (filters + filter_group);
+    return partials + (worker + 1ull) * Layer::partial_size - 8 * Gradient::groups +
+           8 * (filters + filter_group);
   }
 
   __device__ bool has_filters(int filter_group) const {

@@ -70,6 +70,8 @@ struct Recipe {
   float inverse_batch_size;
   float brightness;
   float contrast;
+  float weight_share;  // of the learning rate
+  float bias_share;
   int nesterov;
   int shift;
   int flip;

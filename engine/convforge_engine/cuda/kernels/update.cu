@@ -1,10 +1,11 @@
-// One launch that updates every weight: it adds up the partial gradients, applies the optimizer
-// to the fp32 parameters, and refreshes their fp16 copy.
+// One launch that adds up the partial gradients, applies the optimizer to the fp32 parameters, and
+// refreshes their fp16 copy. It leaves out the weights that slice_update.cuh has updated.
 //
 // Filters that Muon trains get only their momentum here, and leave a direction for muon.cuh.
 //
 // Each block has a Task: up to 2^width_bits Quads of one layer. Its threads form rows of that
 // width, which share out the partial gradients. The first row adds them up and does the update.
+#include <optimizer.cuh>
 #include <ordering.cuh>
 
 // Positions and lengths are in Quads. Made by updates.py.
@@ -16,7 +17,7 @@ struct alignas(16) Task {
   int partials;
   int width_bits;
   int muon;
-  float rate_share;
+  int biases;
 };
 
 __device__ inline Quad sum_partials(const Quad* partials, Task task, bool active) {
@@ -51,59 +52,36 @@ __device__ inline Quad sum_partials(const Quad* partials, Task task, bool active
   return total;
 }
 
-__device__ inline void adamw(float& parameter, float& first, float& second, float gradient,
-                             const Recipe& recipe, const Step& step) {
-  first += (1.f - recipe.momentum) * (gradient - first);
-  second += (1.f - recipe.beta2) * (gradient * gradient - second);
-  const float direction =
-      first * step.first_correction / (sqrtf(second * step.second_correction) + recipe.epsilon);
-  parameter -= step.learning_rate * (direction + recipe.weight_decay * parameter);
-}
-
-// Returns the direction in which SGD or Muon would move.
-__device__ inline float accelerate(float& velocity, float gradient, const Recipe& recipe) {
-  velocity = recipe.momentum * velocity + gradient;
-  return recipe.nesterov ? gradient + recipe.momentum * velocity : velocity;
-}
-
 extern "C" __global__ void __launch_bounds__(Block::threads)
     update(const Step* step_row, const Recipe* job, const Task* tasks, const Quad* partials,
            Quad* parameters, Quad* first_moments, Quad* second_moments, HalfQuad* weights,
            Quad* directions) {
+  const Trained trained = {parameters, first_moments, second_moments, weights};
   const Task task = tasks[blockIdx.x];
-  Step step = *step_row;
-  step.learning_rate *= task.rate_share;
+  const Step step = *step_row;
   const Recipe recipe = *job;
-  const int own = threadIdx.x & ((1 << task.width_bits) - 1);
-  const int index = task.first + own;
+  const float rate_share = task.biases ? recipe.bias_share : recipe.weight_share;
+  const int column = threadIdx.x & ((1 << task.width_bits) - 1);
+  const int index = task.first + column;
   const bool updates = threadIdx.x < task.count;
   const bool muon = Optimizer::muon && task.muon;
-  Quad parameter{}, first{}, second{};
-  if (updates) {
-    if (!muon) parameter = load_fresh(parameters + index);
-    first = load_fresh(first_moments + index);
-    if (!muon && !Optimizer::sgd) second = load_fresh(second_moments + index);
-  }
+  Parameters<Optimizer::sgd> held{};
+  if (updates && muon) held.first = load_fresh(first_moments + index);
+  if (updates && !muon) held.load(trained, index);
   follow_earlier_kernels();
-  const Quad total = sum_partials(partials + task.first_partial + own, task, own < task.count);
+  Quad total = sum_partials(partials + task.first_partial + column, task, column < task.count);
   if (!updates) return;
 
-  float* values = parameter.values;
+  if (muon) {
 #pragma unroll
-  for (int i = 0; i < 4; ++i) {
-    const float gradient = total.values[i] * recipe.inverse_batch_size;
-    if (muon) {
-      values[i] = accelerate(first.values[i], gradient, recipe);
-    } else if (Optimizer::sgd) {
-      const float decayed = gradient + recipe.weight_decay * values[i];
-      values[i] -= step.learning_rate * accelerate(first.values[i], decayed, recipe);
-    } else {
-      adamw(values[i], first.values[i], second.values[i], gradient, recipe, step);
+    for (int i = 0; i < 4; ++i) {
+      const float gradient = total.values[i] * recipe.inverse_batch_size;
+      total.values[i] = accelerate(held.first.values[i], gradient, recipe);
     }
+    directions[index] = total;
+    first_moments[index] = held.first;
+  } else {
+    held.learn(total, recipe, step, rate_share);
+    held.store(trained, index);
   }
-  if (!muon)
-    weights[index] = {to_half_pair(values[0], values[1]), to_half_pair(values[2], values[3])};
-  (muon ? directions : parameters)[index] = parameter;
-  first_moments[index] = first;
-  if (!muon && !Optimizer::sgd) second_moments[index] = second;
 }

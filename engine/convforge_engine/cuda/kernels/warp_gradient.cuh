@@ -2,6 +2,7 @@
 // with filters as the rows of its products. Warps left over only help to load.
 #pragma once
 #include <gradient.cuh>
+#include <slice_update.cuh>
 #include <team.cuh>
 
 template <class Layer>
@@ -33,7 +34,7 @@ class WeightGradient {
   Unit sums[BIAS_UNIT + 1] = {};
 
  public:
-  __device__ void run(const Buffers& buffers) {
+  __device__ void run(const Buffers& buffers, const Rule& rule) {
     auto loaders = Own::loaders(buffers);
     block.aim(loaders, block.worker);
     forget_cached_memory();
@@ -59,9 +60,14 @@ class WeightGradient {
     }
     let_next_kernel_start();  // any sooner, and its blocks would crowd the idle multiprocessors
 
+    if constexpr (Layer::Update::here) __syncthreads();  // its gradient replaces the patches
     finish_as_team<Warps::depth, WARPS>(sums, shared_memory, [&](int turn, const Unit& totals) {
       store_unit(buffers.partials, turn * Warps::depth + rank, totals);
     });
+    if constexpr (Layer::Update::here) {
+      __syncthreads();
+      SliceUpdate<Layer, Block::threads>{block}.run(buffers.trained, rule, thread_index());
+    }
   }
 
  private:

@@ -10,6 +10,7 @@
 #pragma once
 #include <gradient.cuh>
 #include <pipeline.cuh>
+#include <slice_update.cuh>
 
 template <class Layer>
 class WeightGradient {
@@ -23,7 +24,8 @@ class WeightGradient {
 
   static constexpr int PAIRS = Warp::items / 2;
   static constexpr int GROUPS = GradientPatch::groups;
-  static_assert(Block::threads == LOADING_THREADS + 32 * Layer::Warps::item);
+  static constexpr int THREADS = 32 * Layer::Warps::item;  // that multiply
+  static_assert(Block::threads == LOADING_THREADS + THREADS);
   static_assert(Layer::Warps::item * Warp::items >= Own::ITEMS && Warp::items % 2 == 0);
   static_assert(GROUPS == 2 * Warp::filter_tiles && Warp::filter_tiles <= Layer::Warps::item);
 
@@ -35,11 +37,11 @@ class WeightGradient {
   Pipeline<Ring> pipeline;
 
  public:
-  __device__ void run(const Buffers& buffers) {
+  __device__ void run(const Buffers& buffers, const Rule& rule) {
     clear_spare_cells();
     Layer::leads ? wait_for_earlier_kernels() : forget_cached_memory();
     let_next_kernel_start();
-    pipeline.run([&] { load_tiles(buffers); }, [&] { multiply_tiles(buffers.partials); });
+    pipeline.run([&] { load_tiles(buffers); }, [&] { multiply_tiles(buffers, rule); });
   }
 
  private:
@@ -65,7 +67,7 @@ class WeightGradient {
     }
   }
 
-  __device__ void multiply_tiles(float* partials) {
+  __device__ void multiply_tiles(const Buffers& buffers, const Rule& rule) {
     Totals totals = {};
     settle(totals);
     Sums biases{};  // warp w has those of tile w
@@ -81,11 +83,16 @@ class WeightGradient {
       });
     }
     settle(totals);
-    store(partials, totals);
+    if constexpr (Layer::Update::here) sync_threads<THREADS>();  // its gradient replaces the ring
+    store(buffers.partials, totals);
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       if (!sums_biases || lane % 4 != 0 || !block.has_filters(2 * warp + half)) continue;
-      block.biases(partials, 2 * warp + half)[lane / 4] = biases.values[2 * half];
+      block.biases(buffers.partials, 2 * warp + half)[lane / 4] = biases.values[2 * half];
+    }
+    if constexpr (Layer::Update::here) {
+      sync_threads<THREADS>();
+      SliceUpdate<Layer, THREADS>{block}.run(buffers.trained, rule, 32 * warp + lane);
     }
     if (!Layer::leads && blockIdx.x == 0 && warp == 0) wait_for_earlier_kernels();
   }

@@ -4,13 +4,14 @@
 #include <gradient.cuh>
 
 struct Arguments {
+  Rule rule;
   Buffers layers[LAYER_COUNT];
 };
 
 template <int INDEX = LAYER_COUNT - 1>
 __device__ inline void run_own_layer(const Arguments& arguments) {
   if (static_cast<int>(blockIdx.x) >= Layer<INDEX>::first_block) {
-    WeightGradient<Layer<INDEX>>().run(arguments.layers[INDEX]);
+    WeightGradient<Layer<INDEX>>().run(arguments.layers[INDEX], arguments.rule);
   } else if constexpr (INDEX > 0) {
     run_own_layer<INDEX - 1>(arguments);
   }
