@@ -123,7 +123,12 @@ class Convolution:
 
     @property
     def flop(self) -> int:
-        return 2 * self.output.images * self.height * self.width * self.weight_count
+        return 2 * self.pixels * self.weight_count
+
+    @property
+    def pixels(self) -> int:
+        """Of its output in a batch, before pooling."""
+        return self.output.images * self.height * self.width
 
     @property
     def partial_size(self) -> int:
@@ -160,8 +165,7 @@ class Cells:
     @property
     def overhang(self) -> Count:
         """Whether some tile reaches past the output's edge."""
-        pixels = self.convolution.output.images * self.convolution.height * self.convolution.width
-        return self.tiles * self.count * self.height * self.width > pixels
+        return self.tiles * self.count * self.height * self.width > self.convolution.pixels
 
     def aligned(self, pool: int) -> Count:
         """Whether every tile starts on the edge of a pooling window."""

@@ -80,8 +80,8 @@ class Tiler:
 
     def updates_at_once(self, convolution: Convolution) -> bool:
         """It spares the gradient a trip through memory, but blocks cannot share out the batch."""
-        pixels = convolution.output.images * convolution.height * convolution.width
-        return convolution.weight_count >= max(UPDATED_WEIGHTS, WEIGHTS_A_PIXEL * pixels)
+        least = max(UPDATED_WEIGHTS, WEIGHTS_A_PIXEL * convolution.pixels)
+        return convolution.weight_count >= least
 
     def balance(self, tilings: dict[int, GradientTiling]) -> dict[int, GradientTiling]:
         return in_waves(tilings)

@@ -8,6 +8,7 @@ import pytest
 
 from convforge_engine.cuda.candidates import candidates_for
 from convforge_engine.cuda.tiler import Tiler
+from convforge_engine.cuda.tiles import GradientTiling
 from convforge_engine.cuda.trainer import Trainer
 from convforge_engine.data.dataset import Shape
 from convforge_engine.network import build_network
@@ -25,7 +26,8 @@ class AnyTiling(Tiler):
     warpgroups: bool
 
     def updates_at_once(self, convolution):
-        return self.chooser.random() < 0.5
+        """As in the rule, not with many pixels: one block's sum of them all would drift."""
+        return self.chooser.random() < 0.5 and convolution.pixels <= 4096
 
     def worth_launches(self, tilings):
         return True
@@ -39,17 +41,30 @@ class AnyTiling(Tiler):
         return candidates.pick(self.chooser.randrange(len(candidates.workers)))
 
 
+class RaggedTiling(AnyTiling):
+    """Where it can, the last slice of channels is short, and a warp has two filter columns."""
+
+    def choose(self, blank):
+        candidates = candidates_for(blank)
+        if isinstance(blank, GradientTiling):
+            ragged = blank.convolution.input.groups % candidates.groups > 0
+            ragged &= candidates.groups % candidates.warp_items > 0
+            if ragged.any():
+                return candidates.pick(self.chooser.choice(ragged.nonzero()[0]))
+        return super().choose(blank)
+
+
 def fixed_case(blocks, image, classes, batch_size):
     spec = TrainingSpec(model=blocks, batch_size=batch_size, epochs=20, seed=1)
     dataset = random_dataset(Shape(*image), classes, batch_size + 3, 5)
     return Case(build_network(blocks, Shape(*image), classes), spec, dataset)
 
 
-def check_step(device, case, tiling_seed=None, warpgroups=False):
+def check_step(device, case, tiling_seed=None, warpgroups=False, kind=AnyTiling):
     tiler = Tiler(device.target, device.cache)
     if tiling_seed is not None:
         case = case.with_spec(class_weights="balanced")
-        tiler = AnyTiling(device.target, device.cache, random.Random(tiling_seed), warpgroups)
+        tiler = kind(device.target, device.cache, random.Random(tiling_seed), warpgroups)
     with device.job() as job:
         trainer = Trainer(job, tiler, case.network, case.spec, case.dataset)
         StepCheck(case, job, trainer).run()
@@ -89,6 +104,12 @@ def test_emulated_kernels_match_numpy(emulated_gpu, seed, rich, warpgroups):
 @pytest.mark.parametrize("name", ["many classes", "many features"])
 def test_emulated_kernels_match_numpy_with_a_large_classifier(emulated_gpu, name):
     check_step(emulated_gpu, fixed_case(*LARGE[name]))
+
+
+@pytest.mark.parametrize("warpgroups", [False, True])
+def test_emulated_kernels_match_numpy_with_a_short_last_slice(emulated_gpu, warpgroups):
+    case = fixed_case([Conv(filters=72, pool=1), Conv(filters=20)], (6, 6, 1), 3, 4)
+    check_step(emulated_gpu, case, 0, warpgroups, RaggedTiling)
 
 
 @pytest.mark.parametrize("optimizer", ["sgd", "adamw", "muon"])

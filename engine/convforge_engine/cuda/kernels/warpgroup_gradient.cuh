@@ -151,7 +151,7 @@ class WeightGradient {
 #pragma unroll
     for (int own = 0; own < Warp::items; ++own) {
       const unsigned item = warp * Warp::items + own;
-      if (!block.has_item(item)) break;
+      if (!block.has_item(item)) continue;
       float* matrices = block.first_matrix(partials, 0, item) + lane % 4 * 16 + lane / 4;
 #pragma unroll
       for (int i = 0; i < GROUPS * Filter::height; ++i) {
