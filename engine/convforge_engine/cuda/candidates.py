@@ -86,7 +86,8 @@ def _warpgroup_convolution_candidates(
     images = np.minimum(room // tiling.cells.count, convolution.output.images)
     tiling = replace(tiling, tile_images=images).pick(images > 0)
     tiling = tiling.pick(tiling.cells.aligned(convolution.input_pool))
-    sizes = _even_parts(convolution.input.groups, 32)
+    # A dense layer's deep stages measure up to three times slower than their estimate.
+    sizes = _even_parts(convolution.input.groups, 8 if convolution.width == 1 else 32)
     tiling = tiling.vary("groups", (size + size % 2 for size in sizes))
     return _vary_grid(tiling, shares=(1,))
 
